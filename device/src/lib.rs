@@ -36,6 +36,7 @@ mod fault;
 mod hca;
 mod memory;
 mod mistake;
+mod offer;
 mod pci;
 mod record;
 mod runner;

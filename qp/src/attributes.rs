@@ -7,7 +7,7 @@ use ehca_mmio::qpedmm::qpedx_phh::{FLOW_LABEL, HOP_LIMIT, TRAFFIC_CLASS};
 use ehca_mmio::query::ErrorCause;
 use zerocopy::big_endian::{U32, U64};
 
-use crate::{Host, PKEYS, Psn, QueuePair, READ_SLOTS, Transport};
+use crate::{Host, PKEYS, Psn, QueuePair, Transport};
 
 /// Why a modification was refused. Nothing has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,9 +83,14 @@ fn permitted(from: QpState, to: QpState) -> Option<QpMask> {
 }
 
 /// Checks each masked attribute that has a range.
-fn check_values(mask: QpMask, b: &QpBlock, host: &impl Host) -> Result<(), BadAttribute> {
+fn check_values(
+    mask: QpMask,
+    b: &QpBlock,
+    slots: u32,
+    host: &impl Host,
+) -> Result<(), BadAttribute> {
     use QpMask as M;
-    let (last_pkey, slots) = (PKEYS as u32 - 1, READ_SLOTS as u32);
+    let last_pkey = PKEYS as u32 - 1;
     let ports = (1..=u8::MAX)
         .take_while(|&number| host.port(number).is_some())
         .count() as u32;
@@ -157,7 +162,7 @@ impl QueuePair {
     ) -> Result<(), BadAttribute> {
         let from = self.state;
         let to = self.check_transition(mask, block)?;
-        check_values(mask, block, host)?;
+        check_values(mask, block, self.config.max_reads, host)?;
         if to == QpState::RESET {
             *self = Self {
                 alias_port: self.alias_port,

@@ -33,6 +33,10 @@ pub struct Config {
     pub receive_sges: usize,
     /// The extensions that the driver accepted.
     pub features: Features,
+    /// The most reads and atomics that a driver may allow at once. It is at most [`crate::READ_SLOTS`].
+    pub max_reads: u32,
+    /// The most requests that have started and not completed.
+    pub send_window: usize,
 }
 
 /// What [`QueuePair::transmit`] did.
@@ -87,7 +91,7 @@ impl QueuePair {
             qkey: 0,
             mtu: 0,
             requester_next: false,
-            requester: Requester::new(config.send_sges),
+            requester: Requester::new(config.send_sges, config.send_window),
             responder: Responder::new(config.receive_sges),
             registers: HipzQpedmm::default(),
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ehca_qp::{Nanos, Packet, wire};
 
-use super::{Fabric, QpId, STEP_BUDGET};
+use super::{Fabric, QpId};
 use crate::Action;
 use crate::subnet::nanos;
 
@@ -80,7 +80,7 @@ impl Fabric {
 
     #[inline]
     pub(super) fn release_held_packets(&mut self) {
-        while self.spent < STEP_BUDGET
+        while self.spent < self.offer.pace.step as usize
             && let Some(first) = self.switch.held.parcels.first_entry()
             && first.key().0 <= self.bus.now
         {

@@ -20,6 +20,7 @@ use ehca_qp::{Nanos, Packet, Progress};
 
 use crate::adapter::Membership;
 use crate::hca::Hca;
+use crate::offer::Offer;
 use crate::record::{Input, Recorder, Tap};
 use crate::{Action, Error, Fault, FaultId, InterruptSink, Memory, Status, Step};
 pub(crate) use bus::{Bus, QpId};
@@ -27,9 +28,6 @@ use switch::Switch;
 pub(crate) use watch::{Idle, Watched};
 
 pub(crate) const MAX_ADAPTERS: usize = 256;
-/// The work in one step and in one queue pair's turn, counted in packets.
-const STEP_BUDGET: usize = 512;
-const TURN_BUDGET: usize = 64;
 
 pub(crate) struct Node {
     hca: Hca,
@@ -40,6 +38,8 @@ pub(crate) struct Node {
 #[derive(Default)]
 pub(crate) struct Fabric {
     nodes: Vec<Option<Box<Node>>>,
+    /// It may change only while no adapter is attached.
+    pub(crate) offer: Offer,
     pub(crate) bus: Bus,
     pub(crate) switch: Switch,
     pub(crate) recorder: Option<Recorder>,
@@ -102,7 +102,7 @@ impl Fabric {
         }
         self.bus.memories[index] = memory;
         self.nodes[index] = Some(Box::new(Node {
-            hca: Hca::new(index),
+            hca: Hca::new(index, self.offer),
             sink,
             membership,
         }));
@@ -246,7 +246,7 @@ impl Fabric {
         (self.spent, self.bus.did_something) = (0, self.round.is_some());
         self.poll_shadows();
         self.release_held_packets();
-        while self.spent < STEP_BUDGET && self.advance_round() {}
+        while self.spent < self.offer.pace.step as usize && self.advance_round() {}
         self.notify();
         let nodes = &self.nodes;
         self.bus
@@ -265,6 +265,15 @@ impl Fabric {
         }
         self.promised = (!step.busy && !step.polling).then_some(step);
         step
+    }
+
+    /// Lets a replay lengthen the last step by one turn, and says whether there was work for it.
+    pub(crate) fn carry_on(&mut self) -> bool {
+        self.spent = 0;
+        self.release_held_packets();
+        while self.spent == 0 && self.advance_round() {}
+        self.notify();
+        self.has_worked()
     }
 
     fn is_awaited(nodes: &[Option<Box<Node>>], deadline: Nanos, id: QpId) -> bool {
@@ -300,7 +309,7 @@ impl Fabric {
 
     #[inline(never)]
     fn take_turn(&mut self, id: QpId) {
-        let end = self.spent + TURN_BUDGET;
+        let end = self.spent + self.offer.pace.turn as usize;
         self.spent += 1;
         self.warm_coming_turns(id.adapter);
         let mut packet = Packet::default();
@@ -316,7 +325,7 @@ impl Fabric {
             match progress {
                 Progress::Idle => break,
                 Progress::NoPacket => self.spent += 1,
-                Progress::Flushed => self.spent += TURN_BUDGET,
+                Progress::Flushed => self.spent += self.offer.pace.turn as usize,
                 Progress::Packet { port } => {
                     self.spent += packet.count() as usize;
                     self.send(&packet, id, port);

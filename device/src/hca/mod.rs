@@ -31,6 +31,7 @@ use ehca_mmio::query::ErrorCause;
 use crate::fabric::Bus;
 use crate::memory::{Unreachable, Why};
 use crate::mistake::Mistakes;
+use crate::offer::Offer;
 use crate::trace::Subject;
 use crate::{Bar, Counters, Mistake, Traced};
 pub(crate) use circuit::Circuit;
@@ -46,18 +47,13 @@ use table::Table;
 
 /// Numbers 2 and 3 are those of the firmware's own agents.
 const FIRST_QP: u32 = 4;
-const MAX_QPS: u32 = 32768;
-pub(crate) const LAST_QP: u32 = FIRST_QP + MAX_QPS - 1;
-const MAX_CQS: u32 = 32768;
-const MAX_REGIONS: u32 = 1 << 18;
-const MAX_WINDOWS: u32 = 1 << 16;
-/// The most pages in all rings and regions together: 64 GiB of 4 KiB pages, in 128 MiB of lists.
-const MAX_PAGES: u64 = 1 << 24;
+pub(crate) const LAST_QP: u32 = FIRST_QP + Offer::CURRENT.queue_pairs - 1;
 /// A queue pair's register page is at its number, and a completion queue's this much further.
 const CQ_PAGES: u64 = 1 << 16;
 
 pub(crate) struct Hca {
     index: usize,
+    offer: Offer,
     paused: bool,
     halted: bool,
     ports: Ports,
@@ -95,20 +91,24 @@ struct Setup {
 }
 
 impl Hca {
-    pub(crate) fn new(index: usize) -> Self {
+    pub(crate) fn new(index: usize, offer: Offer) -> Self {
         Self {
             index,
+            offer,
             paused: false,
             halted: false,
             ports: Ports::new(index),
             setup: Setup::default(),
-            qps: Table::new(ResourceType::QP, FIRST_QP..=LAST_QP),
-            cqs: Table::new(ResourceType::CQ, 1..=MAX_CQS),
+            qps: Table::new(
+                ResourceType::QP,
+                FIRST_QP..=FIRST_QP + offer.queue_pairs - 1,
+            ),
+            cqs: Table::new(ResourceType::CQ, 1..=offer.completion_queues),
             eqs: Table::new(ResourceType::EQ, 1..=MSIX_VECTORS.into()),
-            regions: Table::new(ResourceType::MR, 1..=MAX_REGIONS),
+            regions: Table::new(ResourceType::MR, 1..=offer.regions),
             windows: Table::new(
                 ResourceType::MW,
-                MAX_REGIONS + 1..=MAX_REGIONS + MAX_WINDOWS,
+                offer.regions + 1..=offer.regions + offer.windows,
             ),
             groups: BTreeMap::new(),
             promised_pages: 0,
@@ -133,7 +133,7 @@ impl Hca {
     pub(crate) fn reset(&mut self, bus: &mut Bus) {
         bus.forget(self.index);
         bus.memories[self.index].refresh();
-        let old = std::mem::replace(self, Self::new(self.index));
+        let old = std::mem::replace(self, Self::new(self.index, self.offer));
         (self.paused, self.counters, self.mistakes) = (old.paused, old.counters, old.mistakes);
         // The subnet manager's settings are not the adapter's to lose.
         self.ports.addresses = old.ports.addresses;

@@ -6,8 +6,8 @@ use ehca_mmio::hypercall::{PageSize, Rights};
 use ehca_mmio::work::{Bind, BindRights};
 use ehca_qp::Sge;
 
+use super::Hca;
 use super::table::Handle;
-use super::{Hca, MAX_REGIONS};
 use crate::memory::{Span, Spans};
 
 /// The rights by which a peer changes memory. They need local write beside them.
@@ -190,7 +190,7 @@ impl Hca {
     #[inline(always)]
     pub(super) fn authorize(&self, pd: u32, range: Sge, rights: Rights) -> Result<&Region, Denial> {
         let number = range.key >> 8;
-        let region = if number <= MAX_REGIONS {
+        let region = if number <= self.offer.regions {
             let region = self.regions.get(number).ok_or(Denial::UnknownKey)?;
             region.grant.check(pd, range, rights)?;
             region

@@ -224,7 +224,7 @@ impl Hca {
     fn load(&mut self, bus: &mut Bus, word: Word) -> u64 {
         match (word.owner, word.within_page()) {
             (Owner::Function, bar0::magic::OFFSET) => MAGIC,
-            (Owner::Function, bar0::features::OFFSET) => Features::all().bits(),
+            (Owner::Function, bar0::features::OFFSET) => self.offer.features.bits(),
             (Owner::Function, bar0::features_on::OFFSET) => self.setup.features.bits(),
             (Owner::Function, bar0::adapter_handle::OFFSET) => self.handle(),
             (Owner::Function, bar0::page_base::OFFSET) => self.setup.page_base,
@@ -316,7 +316,7 @@ impl Hca {
         };
         let defined = match word.owner {
             Owner::Function if register.offset == bar0::features_on::OFFSET => {
-                Features::all().bits()
+                self.offer.features.bits()
             }
             _ => register.defined_bits(),
         };

@@ -294,9 +294,9 @@ impl Replay {
                 let mut fabric = subnet.lock();
                 fabric.step(0);
                 // A device that now does less in a step may catch up.
-                for _ in 0..64 {
-                    if !busy && fabric.has_turns() {
-                        fabric.step(0);
+                for _ in 0..4096 {
+                    if busy || !fabric.carry_on() {
+                        break;
                     }
                 }
             }

@@ -21,9 +21,6 @@ use crate::work::{SendRequest, fetches};
 use crate::{Host, Psn, QueuePair, Transport};
 use timer::Timer;
 
-/// The most requests that have started and not completed.
-const WINDOW: usize = 16;
-
 /// A request that has been given its PSNs.
 #[derive(Clone, Copy, Debug)]
 struct Started {
@@ -83,11 +80,11 @@ pub(crate) struct Requester {
 }
 
 impl Requester {
-    pub(crate) fn new(sges: usize) -> Self {
+    pub(crate) fn new(sges: usize, window: usize) -> Self {
         Self {
             posted: 0,
             completed: 0,
-            window: VecDeque::with_capacity(if sges == 0 { 0 } else { WINDOW }),
+            window: VecDeque::with_capacity(if sges == 0 { 0 } else { window }),
             cursor: 0,
             fetching: 0,
             blocked: false,

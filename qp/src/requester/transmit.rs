@@ -6,7 +6,7 @@ use ehca_mmio::extension::Features;
 use ehca_mmio::query::ErrorCause;
 use ehca_mmio::work::{LNH_GRH, Operation, WorkFlags, WqeFlags, av_grh};
 
-use super::{Started, Timer, WINDOW};
+use super::{Started, Timer};
 use crate::path::gid;
 use crate::work::fetches;
 use crate::{Denied, Grh, Host, Kind, MAX_BURST, Packet, Psn, QueuePair, Transport};
@@ -26,7 +26,7 @@ impl QueuePair {
             None => {
                 self.state == QpState::RTS
                     && !requester.blocked
-                    && requester.window.len() < WINDOW
+                    && requester.window.len() < self.config.send_window
                     && self.outstanding_sends() > requester.window.len() as u64
             }
         }

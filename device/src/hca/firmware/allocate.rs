@@ -8,7 +8,7 @@ use ehca_mmio::hypercall::{
     QpKind, ResourceType, ReturnCode, ServiceType, SignalType, SmallQueue, alloc_controls,
     alloc_qp_owner, alloc_qp_pages, alloc_qp_sges, alloc_qp_sizes, alloc_qp_srq, alloc_qp_wqes,
 };
-use ehca_mmio::work::{MAX_SGES, SGE_OFFSET, Sge};
+use ehca_mmio::work::{SGE_OFFSET, Sge};
 use ehca_mmio::{Field, PAGE_SIZE};
 use ehca_qp::{Config, QueuePair, Transport};
 
@@ -19,11 +19,9 @@ use crate::hca::events::Eq;
 use crate::hca::queue_pairs::{Qp, ReceiveQueue, Watch};
 use crate::hca::ring::Ring;
 use crate::hca::{CQ_PAGES, Hca};
+use crate::offer::Offer;
 use crate::trace::Subject;
 
-const MAX_EQ_ENTRIES: u64 = 1 << 20;
-pub(super) const MAX_CQ_ENTRIES: u64 = 1 << 22;
-pub(super) const MAX_WORK_SLOTS: u64 = 1 << 15;
 const SEE_LIMITS: &str = "stay within the limits that H_QUERY_HCA gives";
 
 /// The scatter count that fills an entry of this ring.
@@ -32,19 +30,20 @@ pub(super) fn sges_of(ring: &Ring) -> usize {
 }
 
 /// A work queue's ring, for `slots` entries of `sges` each.
-fn work_ring(slots: u64, sges: u64, small: SmallQueue) -> Outcome<Ring> {
+fn work_ring(offer: &Offer, slots: u64, sges: u64, small: SmallQueue) -> Outcome<Ring> {
+    let (max_slots, max_sges) = (u64::from(offer.work_slots), u64::from(offer.sges));
     ensure!(
-        slots <= MAX_WORK_SLOTS,
+        slots <= max_slots,
         H_PARAMETER,
         ADAPTER,
-        "a work queue has at most {MAX_WORK_SLOTS} slots, not {slots}",
+        "a work queue has at most {max_slots} slots, not {slots}",
         SEE_LIMITS
     );
     ensure!(
-        sges <= MAX_SGES as u64,
+        sges <= max_sges,
         H_PARAMETER,
         ADAPTER,
-        "an entry has at most {MAX_SGES} scatter entries, not {sges}",
+        "an entry has at most {max_sges} scatter entries, not {sges}",
         SEE_LIMITS
     );
     // Entries must not straddle pages, and IBM's software clears 128 bytes at a time.
@@ -135,12 +134,13 @@ impl Hca {
             alloc_controls::NOTIFICATION_QUEUE.is_set(args.r(5)),
             args.r(6),
         );
-        let fits = (1..=MAX_EQ_ENTRIES).contains(&entries);
+        let most = u64::from(self.offer.eq_entries);
+        let fits = (1..=most).contains(&entries);
         ensure!(
             fits,
             H_PARAMETER,
             ADAPTER,
-            "an event queue has 1 to {MAX_EQ_ENTRIES} entries, not {entries}",
+            "an event queue has 1 to {most} entries, not {entries}",
             "ask for 2 for each CQ and 4 for each QP"
         );
         let is_second =
@@ -224,12 +224,13 @@ impl Hca {
             "the token {token:#x} is wider than 32 bits",
             "pass it in the low half of r7"
         );
-        let fits = (1..=MAX_CQ_ENTRIES).contains(&entries);
+        let most = u64::from(self.offer.cq_entries);
+        let fits = (1..=most).contains(&entries);
         ensure!(
             fits,
             H_PARAMETER,
             ADAPTER,
-            "a completion queue has 1 to {MAX_CQ_ENTRIES} entries, not {entries}",
+            "a completion queue has 1 to {most} entries, not {entries}",
             SEE_LIMITS
         );
         let ring = Ring::of_pages(entries as u32, size_of::<Cqe>() as u32);
@@ -296,6 +297,7 @@ impl Hca {
             .transpose()?;
         let ring = |slots: Field, sges: Field, small: Field| {
             work_ring(
+                &self.offer,
                 slots.get(sizes),
                 sges.get(sizes),
                 SmallQueue(small.get(controls) as u8),
@@ -352,6 +354,8 @@ impl Hca {
             send_sges: send.as_ref().map_or(0, sges_of),
             receive_sges: srq.map_or(receive.as_ref().map_or(0, sges_of), |(_, sges)| sges),
             features: self.setup.features,
+            max_reads: self.offer.reads,
+            send_window: self.offer.pace.send_window as usize,
         };
         let pd = alloc_qp_owner::PD.get(args.r(9)) as u32;
         let receive_pd = srq.map_or(pd, |(number, _)| self.qps[number].pd);

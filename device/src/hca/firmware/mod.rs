@@ -14,8 +14,8 @@ use ehca_mmio::PAGE_SIZE;
 use ehca_mmio::hypercall::{Opcode, ResourceType, ReturnCode};
 use zerocopy::{Immutable, IntoBytes};
 
+use super::Hca;
 use super::table::Handle;
-use super::{Hca, MAX_PAGES};
 use crate::fabric::Bus;
 use crate::memory::Unreachable;
 use crate::mistake::SWAP_BYTES;
@@ -236,7 +236,7 @@ impl Hca {
     }
 
     fn can_promise(&self, pages: u64) -> bool {
-        pages <= MAX_PAGES - self.promised_pages
+        pages <= u64::from(self.offer.pages) - self.promised_pages
     }
 
     /// Running out is no mistake of the driver's, but the user should hear of it.

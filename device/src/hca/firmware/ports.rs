@@ -11,8 +11,6 @@ use crate::hca::ports::Ports;
 use crate::hca::table::Handle;
 use crate::hca::{Hca, MULTICAST_LIDS};
 
-pub(super) const MAX_GROUPS: u32 = 1024;
-pub(super) const MAX_GROUP_MEMBERS: u32 = 64;
 const PERFORMANCE_AGENT: u64 = 2;
 const BASEBOARD_AGENT: u64 = 3;
 
@@ -105,8 +103,8 @@ impl Hca {
         let (handle, group) = self.membership(args)?;
         let is_full = match self.groups.get(&group) {
             Some(members) if members.contains(&handle.number) => return success([]),
-            Some(members) => members.len() == MAX_GROUP_MEMBERS as usize,
-            None => self.groups.len() == MAX_GROUPS as usize,
+            Some(members) => members.len() == self.offer.group_members as usize,
+            None => self.groups.len() == self.offer.multicast_groups as usize,
         };
         if is_full {
             return Ok(bare(ReturnCode::H_MCG_FULL));

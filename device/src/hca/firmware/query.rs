@@ -5,20 +5,16 @@ use std::mem::offset_of;
 use ehca_mmio::bar0::{DEVICE_ID, MSIX_VECTORS};
 use ehca_mmio::control::{Mtu, QpState};
 use ehca_mmio::hypercall::{ResourceType, ReturnCode};
-use ehca_mmio::query::{
-    Capabilities, ErrorBlock, ErrorCause, HcaBlock, PageSizes, PortBlock, PortState, error_type,
-};
-use ehca_mmio::work::MAX_SGES;
-use ehca_qp::{MAX_MESSAGE, PKEYS, READ_SLOTS};
+use ehca_mmio::query::{ErrorBlock, ErrorCause, HcaBlock, PortBlock, PortState, error_type};
+use ehca_qp::{MAX_MESSAGE, PKEYS};
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U32;
 
-use super::allocate::{MAX_CQ_ENTRIES, MAX_WORK_SLOTS};
-use super::ports::{MAX_GROUP_MEMBERS, MAX_GROUPS, find_port};
+use super::ports::find_port;
 use super::{Args, Outcome, bare, ensure};
 use crate::fabric::Bus;
 use crate::hca::ports::{GID_PREFIX, VENDOR, node_guid};
-use crate::hca::{Hca, MANAGER_LID, MAX_CQS, MAX_PAGES, MAX_QPS, MAX_REGIONS, MAX_WINDOWS};
+use crate::hca::{Hca, MANAGER_LID};
 
 /// Generation 2, revision 0x21, which IBM's driver calls level 0x23.
 const HARDWARE_VERSION: u32 = 0x0200_0021;
@@ -29,22 +25,13 @@ const SPARE_DATAGRAM_SGES: u32 = 2;
 /// The stride at which IBM's driver looks a P_Key up, by mistake.
 const PKEY_LOOKUP_STRIDE: usize = 32;
 
-const CAPABILITIES: Capabilities = Capabilities::ATOMIC
-    .union(Capabilities::AUTO_PATH_MIG)
-    .union(Capabilities::BAD_P_KEY_CTR)
-    .union(Capabilities::SQD_RTS_PORT_CHANGE)
-    .union(Capabilities::PORT_ACTIVE_EVENT)
-    .union(Capabilities::Q_KEY_VIOL_CTR)
-    .union(Capabilities::SHUTDOWN_PORT)
-    .union(Capabilities::SRQ)
-    .union(Capabilities::MINI_QP);
-
 fn count(value: usize) -> U32 {
     U32::new(value as u32)
 }
 
 impl Hca {
     pub(super) fn query_hca(&mut self, bus: &mut Bus, args: Args) -> Outcome {
+        let offer = &self.offer;
         let block = HcaBlock {
             cur_qp: count(self.qps.len()),
             cur_cq: count(self.cqs.len()),
@@ -53,39 +40,38 @@ impl Hca {
             cur_mw: count(self.windows.len()),
             cur_mcast_grp: count(self.groups.len()),
             cur_qp_attached_mcast_grp: count(self.groups.values().map(Vec::len).sum()),
-            max_qp: MAX_QPS.into(),
-            max_shared_rq: MAX_QPS.into(),
-            max_cq: MAX_CQS.into(),
+            max_qp: offer.queue_pairs.into(),
+            max_shared_rq: offer.queue_pairs.into(),
+            max_cq: offer.completion_queues.into(),
             max_eq: count(MSIX_VECTORS.into()),
             max_isns_eq: count(MSIX_VECTORS.into()),
             max_neq: 1.into(),
-            max_mr: MAX_REGIONS.into(),
-            max_mw: MAX_WINDOWS.into(),
-            max_mrwpte: (MAX_PAGES as u32).into(),
-            max_mr_size: (MAX_PAGES << 20).into(),
-            max_mcast_grp: MAX_GROUPS.into(),
-            max_mcast_qp_attach: MAX_GROUP_MEMBERS.into(),
-            max_total_mcast_qp_attach: (MAX_GROUPS * MAX_GROUP_MEMBERS).into(),
+            max_mr: offer.regions.into(),
+            max_mw: offer.windows.into(),
+            max_mrwpte: offer.pages.into(),
+            max_mr_size: (u64::from(offer.pages) << 20).into(),
+            max_mcast_grp: offer.multicast_groups.into(),
+            max_mcast_qp_attach: offer.group_members.into(),
+            max_total_mcast_qp_attach: (offer.multicast_groups * offer.group_members).into(),
             // The adapter keeps nothing for either.
             max_pd: (1 << 24).into(),
             max_ah: (1 << 24).into(),
-            max_cqe: (MAX_CQ_ENTRIES as u32 - SPARE_CQ_ENTRIES).into(),
-            max_wqes_wq: (MAX_WORK_SLOTS as u32 - SPARE_WORK_SLOTS).into(),
-            max_sge: (MAX_SGES as u32 - SPARE_DATAGRAM_SGES).into(),
-            max_sge_rd: (MAX_SGES as u32 - SPARE_DATAGRAM_SGES).into(),
+            max_cqe: offer.cq_entries.saturating_sub(SPARE_CQ_ENTRIES).into(),
+            max_wqes_wq: offer.work_slots.saturating_sub(SPARE_WORK_SLOTS).into(),
+            max_sge: offer.sges.saturating_sub(SPARE_DATAGRAM_SGES).into(),
+            max_sge_rd: offer.sges.saturating_sub(SPARE_DATAGRAM_SGES).into(),
             max_partitions: count(PKEYS),
-            max_rr_qp: count(READ_SLOTS),
-            max_act_wqs_qp: count(READ_SLOTS),
-            max_rr_hca: count(READ_SLOTS * MAX_QPS as usize),
-            // 16 MiB pages work, but IBM's driver passes them ambiguously.
-            memory_page_size_supported: (PageSizes::all() - PageSizes::SIZE_16M).bits().into(),
+            max_rr_qp: offer.reads.into(),
+            max_act_wqs_qp: offer.reads.into(),
+            max_rr_hca: (offer.reads * offer.queue_pairs).into(),
+            memory_page_size_supported: offer.page_sizes.bits().into(),
             local_ca_ack_delay: 15.into(),
             num_ports: count(self.ports.links.len()),
             vendor_id: (VENDOR << 8).into(),
             vendor_part_id: (u32::from(DEVICE_ID) << 16).into(),
             hw_ver: HARDWARE_VERSION.into(),
             node_guid: node_guid(self.index).into(),
-            hca_cap_indicators: CAPABILITIES.bits().into(),
+            hca_cap_indicators: offer.capabilities.bits().into(),
             ..HcaBlock::default()
         };
         self.write_block(bus, args.r(5), &block)

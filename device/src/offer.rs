@@ -1,0 +1,94 @@
+//! What a subnet's adapters offer their drivers, and the pace at which they work.
+//!
+//! A driver reads the offer and acts on it, and the pace decides the order of packets, and so which of
+//! them a fault hits. A recording therefore names both, and a replay uses what it names. Whatever a later
+//! release adds to or raises in the offer must be a member here, with its old value in `record`.
+
+use ehca_mmio::extension::Features;
+use ehca_mmio::query::{Capabilities, PageSizes};
+use ehca_mmio::work::MAX_SGES;
+use ehca_qp::READ_SLOTS;
+
+/// The feature bits and limits of each adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Offer {
+    pub(crate) features: Features,
+    pub(crate) capabilities: Capabilities,
+    /// The page sizes of regions that H_QUERY_HCA names.
+    pub(crate) page_sizes: PageSizes,
+    pub(crate) queue_pairs: u32,
+    pub(crate) completion_queues: u32,
+    pub(crate) regions: u32,
+    pub(crate) windows: u32,
+    /// The pages of all rings and regions together.
+    pub(crate) pages: u32,
+    pub(crate) eq_entries: u32,
+    pub(crate) cq_entries: u32,
+    /// The slots of one work queue.
+    pub(crate) work_slots: u32,
+    /// The scatter entries of one work request.
+    pub(crate) sges: u32,
+    /// The reads and atomics that one queue pair may have outstanding, in each direction.
+    pub(crate) reads: u32,
+    pub(crate) multicast_groups: u32,
+    /// The queue pairs attached to one multicast group.
+    pub(crate) group_members: u32,
+    pub(crate) pace: Pace,
+}
+
+/// How the work of a subnet is divided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pace {
+    /// The most requests of one queue pair that have started and not completed.
+    pub(crate) send_window: u32,
+    /// The work in one queue pair's turn, counted in packets.
+    pub(crate) turn: u32,
+    /// The work in one step, counted in packets.
+    pub(crate) step: u32,
+}
+
+impl Pace {
+    pub(crate) const CURRENT: Self = Self {
+        send_window: 16,
+        turn: 64,
+        step: 512,
+    };
+}
+
+impl Offer {
+    /// What this release offers, which is also the most that it can.
+    pub(crate) const CURRENT: Self = Self {
+        features: Features::all(),
+        capabilities: Capabilities::ATOMIC
+            .union(Capabilities::AUTO_PATH_MIG)
+            .union(Capabilities::BAD_P_KEY_CTR)
+            .union(Capabilities::SQD_RTS_PORT_CHANGE)
+            .union(Capabilities::PORT_ACTIVE_EVENT)
+            .union(Capabilities::Q_KEY_VIOL_CTR)
+            .union(Capabilities::SHUTDOWN_PORT)
+            .union(Capabilities::SRQ)
+            .union(Capabilities::MINI_QP),
+        // 16 MiB pages work, but IBM's driver passes them ambiguously.
+        page_sizes: PageSizes::all().difference(PageSizes::SIZE_16M),
+        queue_pairs: 32768,
+        completion_queues: 32768,
+        regions: 1 << 18,
+        windows: 1 << 16,
+        // 64 GiB of 4 KiB pages, in 128 MiB of lists.
+        pages: 1 << 24,
+        eq_entries: 1 << 20,
+        cq_entries: 1 << 22,
+        work_slots: 1 << 15,
+        sges: MAX_SGES as u32,
+        reads: READ_SLOTS as u32,
+        multicast_groups: 1024,
+        group_members: 64,
+        pace: Pace::CURRENT,
+    };
+}
+
+impl Default for Offer {
+    fn default() -> Self {
+        Self::CURRENT
+    }
+}
