@@ -73,5 +73,7 @@ codes! {
         RECEIVE_OPERATION = 0x8000_0022,
         RECEIVE_PROTECTION = 0x8000_0024,
         RECEIVE_FLUSHED = 0x8000_0025,
+        /// Our definition, with `FLUSH_COMPLETIONS`: a write with immediate data had a bad R_Key.
+        RECEIVE_ACCESS = 0x8000_0026,
     }
 }

@@ -39,8 +39,8 @@ impl QueuePair {
             Err(Refusal::NoReceive) => "no receive is posted",
             Err(Refusal::Unreadable) => "the sender's memory could not be read",
             Err(Refusal::Fatal(fatal)) => {
-                // Anybody can reach QP1, so an oversized datagram must not be able to end it.
-                if self.alias_port.is_none() || fatal.status != Fatal::TOO_LONG.status {
+                // Anybody can send a datagram, so an oversized one must not end the queue pair.
+                if !fatal.blames_peer() {
                     self.enter_error(fatal.cause, fatal.status, host);
                 }
                 "the receive cannot take it"

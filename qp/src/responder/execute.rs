@@ -126,7 +126,7 @@ impl QueuePair {
         // The whole range is checked before the first byte moves. With no bytes, key and address mean nothing.
         if packet.first && (!packet.last || packet.immediate.is_some()) && target.length > 0 {
             host.check(target, Rights::REMOTE_WRITE)
-                .map_err(|Denied| Fatal::ACCESS)?;
+                .map_err(|Denied| self.refuse_write(packet, host))?;
         }
         if packet.immediate.is_some() {
             self.responder.receive.hold(host)?;
@@ -146,6 +146,19 @@ impl QueuePair {
             self.complete_receive(packet, target.length, self.primary.pkey_index, host);
         }
         Ok(())
+    }
+
+    /// A write whose one packet has immediate data consumes a receive even so, to report the bad key.
+    fn refuse_write(&mut self, packet: &Packet, host: &mut impl Host) -> Fatal {
+        let reports = packet.immediate.is_some()
+            && packet.count() == 1
+            && packet.transport == Transport::Rc
+            && self.has(Features::FLUSH_COMPLETIONS)
+            && self.responder.receive.hold(host).is_ok();
+        match reports {
+            true => Fatal::ACCESS_WITH_IMMEDIATE,
+            false => Fatal::ACCESS,
+        }
     }
 
     #[inline(never)]
@@ -185,6 +198,6 @@ impl QueuePair {
     pub(super) fn allow(&self, right: Rights) -> Result<(), Fatal> {
         let denied =
             self.has(Features::QP_ACCESS_FLAGS) && self.responder.access & right.bits() == 0;
-        if denied { Err(Fatal::ACCESS) } else { Ok(()) }
+        if denied { Err(Fatal::INVALID) } else { Ok(()) }
     }
 }

@@ -47,6 +47,10 @@ impl Fatal {
         cause: ErrorCause::ACCESS_VIOLATION,
         status: Status::RECEIVE_FLUSHED,
     };
+    const ACCESS_WITH_IMMEDIATE: Self = Self {
+        status: Status::RECEIVE_ACCESS,
+        ..Self::ACCESS
+    };
     const OPERATION: Self = Self {
         syndrome: Syndrome::OperationError,
         cause: ErrorCause::OPERATION,
@@ -73,10 +77,7 @@ impl Fatal {
 
     /// Whether the peer's request is at fault, and not this side's receive.
     fn blames_peer(self) -> bool {
-        matches!(
-            self.cause,
-            ErrorCause::INVALID_REQUEST | ErrorCause::ACCESS_VIOLATION
-        )
+        self.syndrome != Syndrome::OperationError
     }
 }
 

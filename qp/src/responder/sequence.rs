@@ -2,6 +2,7 @@
 
 use ehca_mmio::control::QpState;
 use ehca_mmio::event::EventCode;
+use ehca_mmio::query::ErrorCause;
 
 use super::{Incoming, Refusal};
 use crate::{Discard, Host, Kind, Packet, QueuePair, Syndrome, Transport};
@@ -79,7 +80,7 @@ impl QueuePair {
                 }
                 match fatal.syndrome {
                     Syndrome::AccessError => "its key does not grant the access",
-                    _ if fatal.blames_peer() => "it is an invalid request",
+                    _ if fatal.cause == ErrorCause::INVALID_REQUEST => "it is an invalid request",
                     _ => "the receive cannot take it",
                 }
             }

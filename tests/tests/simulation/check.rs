@@ -94,6 +94,9 @@ impl World {
         );
         let range = queue.posted.remove(place).unwrap();
         queue.free.push(range.clone());
+        if completion.status == Status::RECEIVE_ACCESS {
+            return assert!(self.ends[end ^ 1].doomed, "no key was bad");
+        }
         if completion.status != Status::SUCCESS {
             return assert_eq!(completion.status, Status::RECEIVE_FLUSHED);
         }

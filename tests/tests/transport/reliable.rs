@@ -45,10 +45,9 @@ fn bursts_and_single_packets_have_the_same_effect() -> Result<()> {
             assert_eq!(bursts.0, singles.0);
             assert!(bursts.1 == singles.1);
             let statuses: Vec<_> = bursts.0[1].0.iter().map(|done| done.status).collect();
-            assert_eq!(
-                statuses,
-                [Status::SUCCESS, Status::SUCCESS, Status::RECEIVE_LENGTH]
-            );
+            let mut expected = vec![Status::SUCCESS; 2];
+            expected.extend((transport == Transport::Rc).then_some(Status::RECEIVE_LENGTH));
+            assert_eq!(statuses, expected);
         }
     }
     Ok(())
@@ -174,7 +173,7 @@ fn each_remote_operation_needs_its_right_in_the_region_and_the_queue_pair() -> R
         for (region, qp, expected) in [
             (only, only, Status::SUCCESS),
             (others, only, Status::REMOTE_ACCESS),
-            (only, others, Status::REMOTE_ACCESS),
+            (only, others, Status::REMOTE_INVALID_REQUEST),
         ] {
             let Bench { a, b, .. } = Bench::builder()
                 .connection(Connection::default().access(qp))
@@ -291,5 +290,27 @@ fn the_status_keeps_the_first_failure_until_reset() -> Result<()> {
     );
     a.qp.modify(&Modify::to(QpState::RESET))?;
     assert!(!subnet.status().to_string().contains("First failed"));
+    Ok(())
+}
+
+#[test]
+fn a_write_with_immediate_data_and_a_bad_key_fails_its_receive() -> Result<()> {
+    for (features, received) in [
+        (
+            Features::all(),
+            &[(1, Status::RECEIVE_ACCESS), (2, Status::RECEIVE_FLUSHED)][..],
+        ),
+        // IBM's driver knows no such status.
+        (Features::empty(), &[(1, Status::RECEIVE_FLUSHED)]),
+    ] {
+        let Bench { a, b, .. } = Bench::builder().features(features).build()?;
+        b.qp.post_receive(1, &[])?;
+        b.qp.post_receive(2, &[])?;
+        let mut remote = b.buffer.remote(0);
+        remote.key ^= 1;
+        let write = Work::write(a.buffer.sge(..8), remote).immediate(7);
+        assert_eq!(attempt(&a, write), Status::REMOTE_ACCESS);
+        assert_eq!(outcomes(&b.cq), received);
+    }
     Ok(())
 }

@@ -174,13 +174,31 @@ fn multicast_reaches_each_attached_queue_pair_once() -> Result<()> {
 }
 
 #[test]
-fn a_datagram_must_fit_the_mtu_and_its_receive() -> Result<()> {
-    let Bench { a, b, .. } = bench(Transport::Ud)?;
-    a.buffer.fill(0xaa);
-    b.qp.post_receive(1, &[b.buffer.sge(..GRH_SPACE + 7)])?;
-    assert_eq!(attempt(&a, a.send(a.buffer.sge(..8))), Status::SUCCESS);
-    assert_eq!(outcomes(&b.cq), [(1, Status::RECEIVE_LENGTH)]);
-    assert!(is_untouched(&b.buffer));
+fn a_message_longer_than_its_receive_is_dropped_and_the_receive_serves_the_next() -> Result<()> {
+    for (transport, skipped) in [(Transport::Uc, 0), (Transport::Ud, GRH_SPACE)] {
+        // On UC the second has three packets, of which only the first fits.
+        for (room, length) in [(8, 9), (300, 700)] {
+            let Bench { a, b, .. } = bench(transport)?;
+            let data = scribble(&a.buffer, 700, 1);
+            b.qp.post_receive(1, &[b.buffer.sge(..skipped + room)])?;
+            assert_eq!(attempt(&a, a.send(a.buffer.sge(..length))), Status::SUCCESS);
+            assert_eq!((outcomes(&b.cq), b.qp.state()?), (vec![], QpState::RTS));
+            assert_eq!(events(&b.context), []);
+            assert_eq!(attempt(&a, a.send(a.buffer.sge(1..9))), Status::SUCCESS);
+            assert_eq!(outcomes(&b.cq), [(1, Status::SUCCESS)]);
+            assert_eq!(b.buffer.to_vec(skipped..skipped + 8), data[1..9]);
+            assert_eq!(
+                b.buffer.to_vec(skipped + room..1000),
+                vec![0; 1000 - skipped - room]
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_datagram_must_fit_the_mtu() -> Result<()> {
+    let Bench { a, .. } = bench(Transport::Ud)?;
     assert_eq!(
         attempt(&a, a.send(a.buffer.sge(..4097))),
         Status::LOCAL_LENGTH

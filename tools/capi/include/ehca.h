@@ -374,6 +374,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_STATUS_RECEIVE_OPERATION                     0x80000022
 #define EHCA_STATUS_RECEIVE_PROTECTION                    0x80000024
 #define EHCA_STATUS_RECEIVE_FLUSHED                       0x80000025
+#define EHCA_STATUS_RECEIVE_ACCESS                        0x80000026
 
 /* event */
 #define EHCA_EVENT_PATH_MIGRATED                          0x2

@@ -339,6 +339,8 @@ static inline enum verb(wc_status) ehca_wc_status(__u32 status)
 	case EHCA_STATUS_LOCAL_PROTECTION:
 	case EHCA_STATUS_RECEIVE_PROTECTION:
 		return VERB(WC_LOC_PROT_ERR);
+	case EHCA_STATUS_RECEIVE_ACCESS:
+		return VERB(WC_LOC_ACCESS_ERR);
 	case EHCA_STATUS_FLUSHED:
 	case EHCA_STATUS_RECEIVE_FLUSHED:
 	case EHCA_STATUS_PURGED:

@@ -112,6 +112,7 @@ fn translate(completion: &Completion) -> ibv_wc {
             Status::LOCAL_LENGTH | Status::RECEIVE_LENGTH => IBV_WC_LOC_LEN_ERR,
             Status::LOCAL_OPERATION | Status::RECEIVE_OPERATION => IBV_WC_LOC_QP_OP_ERR,
             Status::LOCAL_PROTECTION | Status::RECEIVE_PROTECTION => IBV_WC_LOC_PROT_ERR,
+            Status::RECEIVE_ACCESS => IBV_WC_LOC_ACCESS_ERR,
             Status::FLUSHED | Status::RECEIVE_FLUSHED | Status::PURGED => IBV_WC_WR_FLUSH_ERR,
             Status::BIND_ERROR => IBV_WC_MW_BIND_ERR,
             Status::REMOTE_INVALID_REQUEST => IBV_WC_REM_INV_REQ_ERR,
