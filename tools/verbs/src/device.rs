@@ -19,9 +19,9 @@ pub(crate) static DEVICE: Device = Device {
         node_type: IBV_NODE_CA,
         transport_type: IBV_TRANSPORT_IB,
         name: text("ehca0"),
-        dev_name: text("uverbs_ehca0"),
-        dev_path: text("/sys/class/infiniband_verbs/uverbs_ehca0"),
-        ibdev_path: text("/sys/class/infiniband/ehca0"),
+        dev_name: text("uverbs0"),
+        dev_path: text(ehca_sysfs::VERBS_PATH),
+        ibdev_path: text(ehca_sysfs::DEVICE_PATH),
     },
     not_theirs: [0; _],
 };

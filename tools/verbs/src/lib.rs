@@ -18,6 +18,7 @@ mod device;
 mod error;
 mod events;
 mod handle;
+mod intercept;
 mod memory;
 mod notices;
 mod qp;
@@ -26,7 +27,7 @@ mod srq;
 mod unsupported;
 
 /// The environment variable that names the directory of the subnet's sockets.
-pub const DIRECTORY_VARIABLE: &str = "EHCA_DIR";
+pub const DIRECTORY_VARIABLE: &str = ehca_sysfs::DIRECTORY_VARIABLE;
 
 /// A panic ends the process at the C boundary, so a poisoned lock is never seen.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

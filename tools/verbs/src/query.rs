@@ -18,7 +18,7 @@ fn device(context: &Context) -> Result<ibv_device_attr> {
     let limits = &context.adapter.limits;
     let guid = limits.node_guid.get().to_be();
     Ok(ibv_device_attr {
-        fw_ver: [text(env!("CARGO_PKG_VERSION")), [0; _]],
+        fw_ver: [text(ehca_sysfs::FIRMWARE_VERSION), [0; _]],
         node_guid: guid,
         sys_image_guid: guid,
         max_mr_size: limits.max_mr_size.get(),

@@ -47,12 +47,15 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut command = Command::new(program);
     command.args(&args.command[1..]);
     command.env(
-        ehca_verbs::DIRECTORY_VARIABLE,
+        ehca_sysfs::DIRECTORY_VARIABLE,
         std::path::absolute(directory)?,
     );
+    let sysfs = TempDir::with_prefix("ehca-sysfs.")?;
+    ehca_sysfs::create(sysfs.path()).context("cannot make the device's files")?;
+    command.env(ehca_sysfs::ROOT_VARIABLE, sysfs.path().canonicalize()?);
     library.add_to(&mut command);
     let status = (supervisor.run(command)).with_context(|| format!("cannot run {program:?}"))?;
-    drop(private);
+    drop((private, sysfs));
     Ok(supervise::pass_on(status))
 }
 

@@ -1,0 +1,144 @@
+//! The functions that open a file. A node, or an attribute that depends on the adapter, is ours to make.
+
+use std::ffi::{OsStr, c_char, c_int};
+use std::fs::File;
+use std::io;
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+
+use ehca_driver::mmio::query::{HcaBlock, PortBlock};
+use ehca_sysfs::{CM_NODE, LiveAttribute, VERBS_NODE, could_be_live, live_attributes};
+use libc::{AT_FDCWD, FILE, O_ACCMODE, O_CLOEXEC, O_CREAT, O_PATH, O_RDONLY, O_RDWR, mode_t};
+use rustix::fs::{AtFlags, FileType, MemfdFlags, Stat, memfd_create, statat};
+
+use super::tree::{bytes, in_tree, is_ours, root};
+use super::{Failure, interpose};
+use crate::adapter::Adapter;
+use crate::error::{Error, Result, or_minus_one};
+
+type Path = *const c_char;
+
+interpose! {
+    fn [open, open64] (path: Path, flags: c_int; mode: mode_t) -> c_int =
+        |next| open_with(AT_FDCWD, path, flags, |it| it, |path| next(path, flags, mode));
+    fn [__open_2, __open64_2] (path: Path, flags: c_int) -> c_int =
+        |next| open_with(AT_FDCWD, path, flags, |it| it, |path| next(path, flags));
+    fn [openat, openat64] (at: c_int, path: Path, flags: c_int; mode: mode_t) -> c_int =
+        |next| open_with(at, path, flags, |it| it, |path| next(at, path, flags, mode));
+    fn [__openat_2, __openat64_2] (at: c_int, path: Path, flags: c_int) -> c_int =
+        |next| open_with(at, path, flags, |it| it, |path| next(at, path, flags));
+    fn [fopen, fopen64] (path: Path, mode: Path) -> *mut FILE = |next| {
+        let stream = |descriptor| libc::fdopen(descriptor, mode);
+        open_with(AT_FDCWD, path, flags_of(bytes(mode)), stream, |path| next(path, mode))
+    };
+}
+
+fn flags_of(mode: &[u8]) -> c_int {
+    let reads_only = mode.first() == Some(&b'r') && !mode.contains(&b'+');
+    let access = if reads_only { O_RDONLY } else { O_RDWR };
+    access | if mode.contains(&b'e') { O_CLOEXEC } else { 0 }
+}
+
+/// Opens `path` with `function`, unless we make the file, in which case `wrap` gets its descriptor.
+///
+/// # Safety
+/// `path` must be NULL or a C string.
+#[inline]
+unsafe fn open_with<T: Failure>(
+    at: c_int,
+    path: Path,
+    flags: c_int,
+    wrap: impl Fn(c_int) -> T + Copy,
+    function: impl Fn(Path) -> T + Copy,
+) -> T {
+    // SAFETY: as the caller promises.
+    let text = unsafe { bytes(path) };
+    let ours = is_ours(text);
+    // A walk through the tree, or a shell that has entered it, names files by relative paths.
+    let relative = || text.first() != Some(&b'/') && could_be_live(file_name(text));
+    if !ours && !relative() {
+        return function(path);
+    }
+    match open_ours(at, text, flags) {
+        Some(-1) => T::FAILED,
+        Some(descriptor) => wrap(descriptor),
+        None if ours => in_tree(text, function),
+        None => function(path),
+    }
+}
+
+fn file_name(path: &[u8]) -> &[u8] {
+    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+}
+
+/// A descriptor or -1, or `None` if the file is to be opened as it is.
+#[cold]
+#[inline(never)]
+fn open_ours(at: c_int, path: &[u8], flags: c_int) -> Option<c_int> {
+    if root().is_empty() || flags & O_PATH != 0 {
+        return None;
+    }
+    let is_node = |node: &str| {
+        is_ours(path) && path.starts_with(b"/dev/") && file_name(path) == file_name(node.as_bytes())
+    };
+    let writes = flags & O_ACCMODE != O_RDONLY || flags & O_CREAT != 0;
+    let give = |make: &dyn Fn() -> Result<OwnedFd>| {
+        Some(or_minus_one("open", || Ok(make()?.into_raw_fd())))
+    };
+    let refuse = |errno, reason: &'static str| give(&|| Err(Error::new(errno, reason)));
+    if is_node(VERBS_NODE) || is_node(CM_NODE) {
+        let reason = "the device takes no commands of the kernel's, only calls to libibverbs.so.1";
+        return refuse(libc::ENODEV, reason);
+    }
+    match find_live(at, path) {
+        None if !(writes && is_ours(path)) => None,
+        Some(attribute) if !writes => give(&|| snapshot(attribute, flags)),
+        _ => refuse(libc::EACCES, "the device's attributes are read-only"),
+    }
+}
+
+/// Goes by the file's identity, since many paths lead to it.
+fn find_live(at: c_int, path: &[u8]) -> Option<LiveAttribute> {
+    let in_tree = |path: &[u8]| rustix::fs::stat(OsStr::from_bytes(&[root(), path].concat())).ok();
+    let found = match at {
+        _ if !could_be_live(file_name(path)) => return None,
+        _ if is_ours(path) => in_tree(path)?,
+        AT_FDCWD | 0.. => {
+            // SAFETY: it is not -1, and a descriptor that is not open only makes the call fail.
+            let directory = unsafe { BorrowedFd::borrow_raw(at) };
+            statat(directory, OsStr::from_bytes(path), AtFlags::empty()).ok()?
+        }
+        _ => return None,
+    };
+    if found.st_size != 0 || FileType::from_raw_mode(found.st_mode) != FileType::RegularFile {
+        return None;
+    }
+    let is_found = |it: Stat| (it.st_dev, it.st_ino) == (found.st_dev, found.st_ino);
+    live_attributes().find(|attribute| {
+        let own = attribute.path().into_bytes();
+        file_name(&own) == file_name(path) && in_tree(&own).is_some_and(is_found)
+    })
+}
+
+/// An anonymous file that holds the attribute's present text.
+fn snapshot(attribute: LiveAttribute, flags: c_int) -> Result<OwnedFd> {
+    let adapter = Adapter::get()?;
+    adapter.require_alive()?;
+    let text = attribute.read(adapter)?;
+    let mut options = MemfdFlags::empty();
+    options.set(MemfdFlags::CLOEXEC, flags & O_CLOEXEC != 0);
+    let file = File::from(memfd_create("ehca-sysfs", options).map_err(io::Error::from)?);
+    file.write_all_at(text.as_bytes(), 0)?;
+    Ok(file.into())
+}
+
+impl ehca_sysfs::Adapter for Adapter {
+    fn describe(&self) -> io::Result<&HcaBlock> {
+        Ok(&self.limits)
+    }
+
+    fn port(&self, port: u8) -> io::Result<Box<PortBlock>> {
+        (self.driver.query_port(port).map(Box::new)).map_err(io::Error::other)
+    }
+}

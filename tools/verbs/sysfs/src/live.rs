@@ -1,0 +1,138 @@
+//! The attributes that depend on the adapter, in the formats of Linux's `core/sysfs.c`.
+
+use std::io;
+
+use ehca_mmio::query::{HcaBlock, PortBlock};
+
+use crate::{DEVICE_PATH, PORTS};
+
+const PKEYS: u8 = 16;
+
+/// Where the values come from.
+pub trait Adapter {
+    /// The result of `H_QUERY_HCA`.
+    fn describe(&self) -> io::Result<&HcaBlock>;
+    /// The result of `H_QUERY_PORT`.
+    fn port(&self, port: u8) -> io::Result<Box<PortBlock>>;
+}
+
+type Format<Block> = fn(&Block) -> String;
+
+const OF_DEVICE: [(&str, Format<HcaBlock>); 3] = [
+    ("node_guid", |hca| groups(&hca.node_guid.to_bytes())),
+    ("sys_image_guid", |hca| groups(&hca.node_guid.to_bytes())),
+    ("hw_rev", |hca| format!("{:#x}", hca.hw_ver.get())),
+];
+
+const OF_PORT: [(&str, Format<PortBlock>); 9] = [
+    ("lid", |port| format!("{:#x}", port.lid.get())),
+    ("lid_mask_count", |port| port.lmc.to_string()),
+    ("sm_lid", |port| format!("{:#x}", port.sm_lid.get())),
+    ("sm_sl", |port| port.sm_sl.to_string()),
+    ("cap_mask", |port| {
+        format!("{:#010x}", port.capability_mask.get())
+    }),
+    ("state", |port| named(port.state.get(), &STATES)),
+    ("phys_state", |port| {
+        named(port.phys_pstate.get(), &PHYSICAL_STATES)
+    }),
+    ("rate", rate),
+    ("gids/0", |port| {
+        groups([port.gid_prefix.to_bytes(), port.guid_entries[0].to_bytes()].as_flattened())
+    }),
+];
+
+const STATES: [&str; 5] = ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE"];
+const PHYSICAL_STATES: [&str; 6] = [
+    "<unknown>",
+    "Sleep",
+    "Polling",
+    "Disabled",
+    "PortConfigurationTraining",
+    "LinkUp",
+];
+
+/// A file whose text is made when it is opened.
+#[derive(Clone, Copy)]
+pub struct LiveAttribute(Source);
+
+#[derive(Clone, Copy)]
+enum Source {
+    Device(&'static str, Format<HcaBlock>),
+    Port(u8, &'static str, Format<PortBlock>),
+    Pkey(u8, u8),
+}
+
+/// All of them.
+pub fn live_attributes() -> impl Iterator<Item = LiveAttribute> {
+    let of_port = |port| {
+        let named = OF_PORT.map(|(name, format)| Source::Port(port, name, format));
+        (named.into_iter()).chain((0..PKEYS).map(move |index| Source::Pkey(port, index)))
+    };
+    let of_device = OF_DEVICE.map(|(name, format)| Source::Device(name, format));
+    (of_device
+        .into_iter()
+        .chain(PORTS.into_iter().flat_map(of_port)))
+    .map(LiveAttribute)
+}
+
+/// Whether some live attribute might have this file name. It is quick, and allocates nothing.
+pub fn could_be_live(name: &[u8]) -> bool {
+    let mut known = (OF_DEVICE.iter().map(|it| it.0)).chain(OF_PORT.iter().map(|it| it.0));
+    matches!(name, [b'0'..=b'9'] | [b'1', b'0'..=b'5']) || known.any(|it| it.as_bytes() == name)
+}
+
+impl LiveAttribute {
+    /// Where programs find it.
+    pub fn path(&self) -> String {
+        match self.0 {
+            Source::Device(name, _) => format!("{DEVICE_PATH}/{name}"),
+            Source::Port(port, name, _) => format!("{DEVICE_PATH}/ports/{port}/{name}"),
+            Source::Pkey(port, index) => format!("{DEVICE_PATH}/ports/{port}/pkeys/{index}"),
+        }
+    }
+
+    /// Its line of text.
+    pub fn read(&self, adapter: &impl Adapter) -> io::Result<String> {
+        let text = match self.0 {
+            Source::Device(_, format) => format(adapter.describe()?),
+            Source::Port(port, _, format) => format(&*adapter.port(port)?),
+            Source::Pkey(port, index) => {
+                format!(
+                    "{:#06x}",
+                    adapter.port(port)?.pkey_entries[usize::from(index)].get()
+                )
+            }
+        };
+        Ok(text + "\n")
+    }
+}
+
+/// A GUID or GID, as groups of four hexadecimal digits.
+fn groups(bytes: &[u8]) -> String {
+    let group = |[high, low]: &[u8; 2]| format!("{high:02x}{low:02x}");
+    let groups: Vec<_> = bytes.as_chunks().0.iter().map(group).collect();
+    groups.join(":")
+}
+
+fn named(number: u32, names: &[&str]) -> String {
+    format!(
+        "{number}: {}",
+        names.get(number as usize).unwrap_or(&"<unknown>")
+    )
+}
+
+fn rate(port: &PortBlock) -> String {
+    let lanes = match port.phys_width.get() {
+        2 => 4,
+        4 => 8,
+        8 => 12,
+        _ => 1,
+    };
+    let (gigabits, speed) = match port.phys_speed.get() as u8 {
+        2 => (5.0, "DDR"),
+        4 => (10.0, "QDR"),
+        _ => (2.5, "SDR"),
+    };
+    format!("{} Gb/sec ({lanes}X {speed})", f64::from(lanes) * gigabits)
+}
