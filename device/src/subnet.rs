@@ -272,6 +272,7 @@ impl Subnet {
     /// Writes everything that the subnet is given to `out`, for [`Replay`](crate::Replay). It must be
     /// called before the first adapter or fault is added.
     ///
+    /// A thread of its own compresses and writes. The subnet waits only when that is 16 MiB behind.
     /// If a write fails, the error is logged and the recording stops; the subnet carries on.
     pub fn record(&self, out: impl Write + Send + 'static) -> Result<(), Error> {
         let mut fabric = self.lock();
@@ -279,13 +280,13 @@ impl Subnet {
             fabric.is_unused(),
             "a recording must start before the first adapter or fault is added",
         )?;
-        fabric.recorder = Some(Recorder::new(Box::new(out)));
+        fabric.recorder = Some(Recorder::new(Box::new(out), &fabric.offer));
         let strict = fabric.bus.strict;
         fabric.record(Some(Input::Strict(strict)));
         Ok(())
     }
 
-    /// Ends the recording, and gives its first error.
+    /// Ends the recording, waits until all of it is written, and gives its first error.
     pub fn end_recording(&self) -> io::Result<()> {
         let recorder = self.lock().take_recorder();
         recorder.map_or(Ok(()), Recorder::finish)

@@ -3,7 +3,10 @@
 #[path = "transport/support.rs"]
 mod support;
 
-use std::io::Cursor;
+use std::io::{Cursor, Write};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, RwLock};
+use std::thread;
 use std::time::Duration;
 
 use ehca_device::{Action, Fault, Replay, ReplayError, Runner};
@@ -90,12 +93,6 @@ fn traffic_under_faults_replays_on_either_clock_and_beside_a_capture() {
     }
 }
 
-#[test]
-fn the_sample_of_version_1_replays() {
-    let replay = replay(include_bytes!("../data/version-1.ehcarec")).unwrap();
-    assert!(replay.events() > 100 && !replay.was_cut_short());
-}
-
 /// Replays `file` with a fault that it was not recorded with, and gives the mismatch.
 fn mismatch(file: &[u8], fault: Fault) -> (String, String) {
     let mut replay = Replay::open(Cursor::new(file.to_vec())).unwrap();
@@ -161,7 +158,10 @@ fn a_file_that_is_foreign_newer_or_damaged_is_refused() {
         file[at] ^= 2;
         replay(&file)
     };
-    assert!(matches!(flipped(HEADER - 1), Err(ReplayError::Version(3))));
+    assert!(matches!(
+        flipped(HEADER - 2),
+        Err(ReplayError::Version(0x202))
+    ));
     for at in (HEADER..HEADER + 13).chain([file.len() / 2, file.len() - 1]) {
         assert!(
             matches!(flipped(at), Err(ReplayError::Damaged { .. })),
@@ -184,4 +184,71 @@ fn a_full_disk_stops_the_recording_and_not_the_subnet() -> Result<()> {
         "it is too late to start"
     );
     Ok(())
+}
+
+const MEBIBYTE: usize = 1 << 20;
+
+/// Writes `count` messages of 1 MiB that cannot be compressed, and calls `each` after every one.
+fn write_random_data(subnet: &Subnet, count: usize, each: impl Fn()) -> Result<()> {
+    let open = || Context::open(LocalLink::new(subnet, Clock::Virtual)?, Options::default());
+    let (a, b) = Bench::builder()
+        .buffer_size(MEBIBYTE)
+        .pair(&open()?, &open()?)?;
+    scribble(&a.buffer, MEBIBYTE, 1);
+    for _ in 0..count {
+        a.qp.post(Work::write(a.buffer.sge(..), b.buffer.remote(0)))?;
+        a.cq.wait()?.ok()?;
+        each();
+    }
+    Ok(())
+}
+
+#[test]
+fn a_payload_is_stored_once() {
+    let file = record(|subnet| write_random_data(subnet, 1, || ()));
+    assert!(
+        (MEBIBYTE..MEBIBYTE * 11 / 10).contains(&file.len()),
+        "{}",
+        file.len()
+    );
+    replay(&file).unwrap();
+}
+
+/// A file whose writes wait while the lock is held for writing.
+struct Stalling(Arc<RwLock<()>>);
+
+impl Write for Stalling {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        drop(self.0.read());
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_stalled_file_holds_the_subnet_up_only_when_the_queue_is_full() {
+    let (subnet, lock, written) = (
+        Subnet::new(),
+        Arc::new(RwLock::new(())),
+        AtomicUsize::new(0),
+    );
+    subnet.record(Stalling(Arc::clone(&lock))).unwrap();
+    let count = || _ = written.fetch_add(1, Ordering::Relaxed);
+    thread::scope(|scope| {
+        let _stall = lock.write().unwrap();
+        scope.spawn(|| write_random_data(&subnet, 40, count).unwrap());
+        for _ in 0..6000 {
+            if written.load(Ordering::Relaxed) < 16 {
+                thread::sleep(Duration::from_millis(10));
+            }
+        }
+        thread::sleep(Duration::from_millis(200));
+        let written = written.load(Ordering::Relaxed);
+        assert!((16..=24).contains(&written), "{written} MiB");
+    });
+    assert_eq!(written.into_inner(), 40);
+    subnet.end_recording().unwrap();
 }

@@ -12,6 +12,7 @@ mod switch;
 mod warm;
 mod watch;
 
+use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -20,8 +21,9 @@ use ehca_qp::{Nanos, Packet, Progress};
 
 use crate::adapter::Membership;
 use crate::hca::Hca;
+use crate::memory::tap::Tap;
 use crate::offer::Offer;
-use crate::record::{Input, Recorder, Tap};
+use crate::record::{Input, Recorder};
 use crate::{Action, Error, Fault, FaultId, InterruptSink, Memory, Status, Step};
 pub(crate) use bus::{Bus, QpId};
 use switch::Switch;
@@ -68,7 +70,17 @@ fn hca(nodes: &mut [Option<Box<Node>>], index: impl Into<usize>) -> &mut Hca {
         .hca
 }
 
+fn taps(memories: &[Memory]) -> impl Iterator<Item = (usize, &RefCell<Tap>)> {
+    (memories.iter().enumerate())
+        .filter_map(|(index, memory)| Some((index, memory.tap.as_deref()?)))
+}
+
 impl Fabric {
+    /// Each adapter's tap, with the adapter's index.
+    pub(crate) fn taps(&self) -> impl Iterator<Item = (usize, &RefCell<Tap>)> {
+        taps(&self.bus.memories)
+    }
+
     pub(crate) fn is_unused(&self) -> bool {
         self.nodes.is_empty() && self.bus.faults.is_empty() && self.recorder.is_none()
     }
@@ -185,7 +197,7 @@ impl Fabric {
     /// Hands the recorder what the adapters have read and done, and the input that caused it.
     pub(crate) fn record(&mut self, input: Option<Input>) {
         if let Some(recorder) = &mut self.recorder {
-            recorder.add(self.bus.now, &self.bus.memories, input);
+            recorder.add(self.bus.now, taps(&self.bus.memories), input);
             if recorder.has_failed() {
                 self.bus
                     .memories

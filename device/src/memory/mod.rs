@@ -8,6 +8,7 @@ mod cache;
 mod direct;
 mod mapping;
 mod process;
+pub(crate) mod tap;
 mod transfer;
 
 use std::cell::{Cell, RefCell};
@@ -20,10 +21,10 @@ use vm_memory::{GuestAddressSpace, GuestMemoryBackend, MmapRegion};
 
 use crate::Error;
 use crate::error::require;
-use crate::record::Tap;
 pub(crate) use cache::{Intent, warm};
 use direct::Direct;
 use process::Process;
+use tap::Tap;
 pub(crate) use transfer::{CopyFailure, Span, Spans, copy, copy_at_hand};
 
 /// What stands behind a range of DMA addresses.

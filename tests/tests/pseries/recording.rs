@@ -112,7 +112,4 @@ fn pseries_libehca_and_the_driver_make_a_recording_that_replays() {
     subnet.server.signal(Signal::TERM);
     subnet.server.expect_success();
     replay(&fresh);
-    if std::env::var_os("EHCA_PSERIES_RENEW").is_some() {
-        fs::write(STORED, fs::read(fresh).unwrap()).unwrap();
-    }
 }

@@ -75,7 +75,7 @@ fn a_cut_recording_says_so_and_a_damaged_or_newer_one_is_refused() {
     let flipped = |at: usize| [&whole[..at], &[whole[at] ^ 2], &whole[at + 1..]].concat();
     replay(&whole[..whole.len() - 1]).assert(0, "cut short");
     replay(&flipped(40)).assert(2, "damaged");
-    replay(&flipped(11)).assert(2, "version 3");
+    replay(&flipped(10)).assert(2, "version 514");
     replay(&whole[..11]).assert(2, "no whole header");
 }
 

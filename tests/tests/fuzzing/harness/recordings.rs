@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 
 use ehca_device::{Replay, Subnet};
 use miniz_oxide::deflate::compress_to_vec;
-use miniz_oxide::inflate::decompress_to_vec;
 
 use super::hypercalls::misuse;
 use super::input::Input;
@@ -15,35 +14,39 @@ const HEADER: usize = 12;
 const FRAME_HEADER: usize = 12;
 static CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISO_HDLC);
 
-/// The header and the inflated items of one session.
-static SAMPLE: LazyLock<(Vec<u8>, Vec<u8>)> = LazyLock::new(|| {
+/// The items of one session.
+static SAMPLE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut session = [0; 1200];
     fastrand::Rng::with_seed(1).fill(&mut session);
     let file = record(&mut Input(&session));
-    let (header, mut frames) = file.split_at(HEADER);
+    let mut frames = &file[HEADER..];
     let mut items = Vec::new();
     while let Some((frame, rest)) = frames.split_first_chunk::<FRAME_HEADER>() {
         let body;
         (body, frames) = rest.split_at(u32::from_be_bytes(frame.as_chunks().0[0]) as usize);
-        items.extend(decompress_to_vec(body).unwrap());
+        let (&length, block) = body.split_first_chunk().unwrap();
+        items.extend(
+            lz4_flex::block::decompress(block, u32::from_be_bytes(length) as usize).unwrap(),
+        );
     }
-    (header.to_vec(), items)
+    items
 });
 
 /// Replays a changed recording, or a true one, which must match. Counts the events that run.
 pub fn recordings(bytes: &[u8]) -> u64 {
     let input = &mut Input(bytes);
-    let (header, items) = &*SAMPLE;
     let mut file = match input.below(8) {
         0 => {
             let mut replay = Replay::open(Cursor::new(record(input))).unwrap();
-            // So that it routes each packet, where the session used circuits.
+            // A trace looks at memory too, and must change nothing.
             let _trace = replay.subnet().trace();
             replay.finish().unwrap();
             return replay.events();
         }
-        1 => [&header[..], &frame(input.0)].concat(),
-        _ => [&header[..], &frame(&edit(items.clone(), input))].concat(),
+        1 => file_of(2, input.0),
+        2 => file_of(2, &compress(input.0)),
+        3 => file_of(1, &compress_to_vec(&edit(SAMPLE.clone(), input), 0)),
+        _ => file_of(2, &compress(&edit(SAMPLE.clone(), input))),
     };
     input.scramble(&mut file);
     let Ok(mut replay) = Replay::open(Cursor::new(file)) else {
@@ -90,9 +93,22 @@ fn edit(mut items: Vec<u8>, input: &mut Input) -> Vec<u8> {
     items
 }
 
-fn frame(items: &[u8]) -> Vec<u8> {
-    let body = compress_to_vec(items, 0);
+/// The body of a frame of version 2.
+fn compress(items: &[u8]) -> Vec<u8> {
+    let length = (items.len() as u32).to_be_bytes();
+    [&length[..], &lz4_flex::block::compress(items)].concat()
+}
+
+/// A recording of one frame.
+fn file_of(version: u32, body: &[u8]) -> Vec<u8> {
     let length = (body.len() as u32).to_be_bytes();
-    let crcs = [&length[..], &body].map(|part| CRC.checksum(part).to_be_bytes());
-    [&length[..], crcs.as_flattened(), &body].concat()
+    let crcs = [&length[..], body].map(|part| CRC.checksum(part).to_be_bytes());
+    [
+        b"EHCAREC\0",
+        &version.to_be_bytes()[..],
+        &length,
+        crcs.as_flattened(),
+        body,
+    ]
+    .concat()
 }

@@ -1,5 +1,6 @@
 //! `ehca bench`: each figure beside its baseline, in the same run.
 
+mod recorded;
 mod rig;
 mod rows;
 mod scaling;

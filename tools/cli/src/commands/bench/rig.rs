@@ -81,7 +81,11 @@ pub(super) struct Rig {
 
 impl Rig {
     pub(super) fn local() -> Result<Self> {
-        let subnet = Subnet::new();
+        Self::on(Subnet::new())
+    }
+
+    /// In this process, on a subnet that has no adapters yet.
+    pub(super) fn on(subnet: Subnet) -> Result<Self> {
         let open = || Context::open(LocalLink::new(&subnet, Clock::Real)?, Options::default());
         let (contexts, origin) = ([open()?, open()?], Instant::now());
         Ok(Self {

@@ -9,6 +9,7 @@ use ehca_device::{Action, Fault};
 use ehca_driver::{Bench, Paging};
 use serde::Serialize;
 
+use super::recorded;
 use super::rig::Rig;
 use super::sum;
 use super::ucx::{self, Test};
@@ -133,6 +134,12 @@ pub(super) fn table() -> Vec<Benchmark> {
             Ok(ours.against(rate(Rig::local()?, 1, 0)?))
         }),
         row("lossy_write_1m", ["us", "no loss"], AtMost(2.0), lossy),
+        row(
+            "recorded_write_1m",
+            ["GB/s", "not recorded"],
+            AtLeast(0.03),
+            recorded::beside_unrecorded,
+        ),
         row(
             "sum_f32",
             ["GB/s", MEMCPY],

@@ -73,6 +73,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     // Opening a pipe waits for its reader, so signals are caught only afterwards.
     let [pcap, record] = output::open([args.pcap.as_deref(), args.record.as_deref()])?;
     let stop = signals::stop_requests()?;
+    // This comes before the recorder's thread, which has to inherit it.
+    if !args.no_seccomp {
+        seccomp::confine_removal(&args.dir)
+            .context("cannot confine the removal of files; --no-seccomp runs without")?;
+    }
     if let Some(file) = pcap {
         subnet.capture(file);
     }
@@ -85,7 +90,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let banner = banner(&std::path::absolute(&args.dir)?, args.adapters.into())?;
     if !args.no_seccomp {
-        seccomp::confine(&args.dir)
+        seccomp::confine_calls()
             .context("cannot filter system calls; --no-seccomp runs without")?;
     }
     // Serving goes on even if nobody reads this.

@@ -37,13 +37,12 @@ const ALLOWED: &[libc::c_long] = &[
     #[cfg(target_arch = "x86_64")] libc::SYS_readlink,
 ];
 
-pub(super) fn confine(directory: &Path) -> anyhow::Result<()> {
-    confine_removal(directory)?;
+pub(super) fn confine_calls() -> anyhow::Result<()> {
     Ok(seccompiler::apply_filter_all_threads(&filter()?)?)
 }
 
-/// It does nothing on a kernel without Landlock.
-fn confine_removal(directory: &Path) -> anyhow::Result<()> {
+/// It binds this thread and those that start later. It does nothing on a kernel without Landlock.
+pub(super) fn confine_removal(directory: &Path) -> anyhow::Result<()> {
     let sockets = PathBeneath::new(PathFd::new(directory)?, AccessFs::RemoveFile);
     let status = Ruleset::default()
         .handle_access(AccessFs::RemoveFile | AccessFs::RemoveDir)?

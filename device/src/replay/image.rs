@@ -12,18 +12,18 @@ pub(super) struct Image {
     lines: BTreeMap<(usize, u64), Box<[Option<u8>; LINE]>>,
 }
 
-/// The line number and the part of the line for each piece of a range, with its offset in the range.
-fn pieces(
+/// Cuts a range into blocks of `SIZE`, and gives each block's number, its part, and that part's offset in the range.
+pub(super) fn pieces<const SIZE: usize>(
     address: u64,
     length: usize,
 ) -> impl Iterator<Item = (u64, std::ops::Range<usize>, usize)> {
     let mut done = 0;
     std::iter::from_fn(move || {
         let (at, offset) = (address.wrapping_add(done as u64), done);
-        let start = at as usize % LINE;
-        let count = (length - done).min(LINE - start);
+        let start = at as usize % SIZE;
+        let count = (length - done).min(SIZE - start);
         done += count;
-        (count > 0).then_some((at / LINE as u64, start..start + count, offset))
+        (count > 0).then_some((at / SIZE as u64, start..start + count, offset))
     })
 }
 
@@ -33,7 +33,7 @@ impl Image {
         if self.lines.len() > MAX_LINES {
             self.lines.clear();
         }
-        for (line, part, offset) in pieces(address, bytes.len()) {
+        for (line, part, offset) in pieces::<LINE>(address, bytes.len()) {
             let line = self
                 .lines
                 .entry((adapter, line))
@@ -48,7 +48,7 @@ impl Image {
     /// Bytes that it does not know read as 0.
     pub(super) fn read(&self, adapter: usize, address: u64, into: &mut [u8]) {
         into.fill(0);
-        for (line, part, offset) in pieces(address, into.len()) {
+        for (line, part, offset) in pieces::<LINE>(address, into.len()) {
             let known = self
                 .lines
                 .get(&(adapter, line))
@@ -58,6 +58,16 @@ impl Image {
                 .zip(known)
                 .for_each(|(byte, known)| *byte = known.unwrap_or(0));
         }
+    }
+
+    /// Whether `other` has every byte that this one has.
+    pub(super) fn is_part_of(&self, other: &Self) -> bool {
+        self.lines.iter().all(|(key, line)| {
+            other.lines.get(key).is_some_and(|others| {
+                (line.iter().zip(others.iter()))
+                    .all(|(byte, other)| byte.is_none() || byte == other)
+            })
+        })
     }
 
     /// The lowest adapter and address at which two images differ, with the byte of each.
