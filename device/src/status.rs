@@ -14,6 +14,9 @@ pub struct Status {
     pub adapters: Vec<AdapterStatus>,
     /// The rules in force.
     pub faults: Vec<FaultStatus>,
+    /// Packets that have reached an adapter since the subnet began, apart from management datagrams.
+    #[serde(default)]
+    pub data_packets: u64,
 }
 
 /// One adapter.

@@ -122,6 +122,7 @@ impl Fabric {
 
     pub(crate) fn detach(&mut self, index: usize) -> (Option<Box<Node>>, Memory) {
         self.with(index, Hca::reset);
+        self.switch.departed_packets += hca(&mut self.nodes, index).counters.packets_received;
         (
             self.nodes[index].take(),
             std::mem::take(&mut self.bus.memories[index]),
@@ -178,7 +179,10 @@ impl Fabric {
 
     pub(crate) fn status(&self) -> Status {
         let neighbours = |index| Some(&self.node(index)?.hca);
+        let received: u64 = self.hcas().map(|hca| hca.counters.packets_received).sum();
         Status {
+            data_packets: (received + self.switch.departed_packets)
+                .saturating_sub(self.switch.management_packets),
             adapters: self.hcas().map(|hca| hca.status(&neighbours)).collect(),
             faults: self.bus.faults.status(),
         }

@@ -15,6 +15,10 @@ pub(crate) struct Switch {
     pub(super) held: Held,
     /// The bytes of the packet last encoded.
     pub(super) wire: Vec<u8>,
+    /// Packets that were delivered to a QP1.
+    pub(super) management_packets: u64,
+    /// Packets that were received by adapters which have since left.
+    pub(super) departed_packets: u64,
 }
 
 impl Switch {
@@ -127,7 +131,12 @@ impl Fabric {
             Some(_) if matches!(packet.destination_qp, 2 | 3) => {
                 return self.answer_as_agent(packet, sender);
             }
-            Some((node, port)) => return node.hca.receive(&mut self.bus, packet, port),
+            Some((node, port)) => {
+                if packet.destination_qp == 1 {
+                    self.switch.management_packets += u64::from(packet.count());
+                }
+                return node.hca.receive(&mut self.bus, packet, port);
+            }
         };
         self.lose(packet, sender, reason);
     }

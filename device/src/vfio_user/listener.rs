@@ -2,12 +2,12 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, fchmod};
+use rustix::fs::{Mode, OFlags, fchmod};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
@@ -70,15 +70,23 @@ impl Drop for Listener {
 
 /// Connects to a server's socket. An error names the path.
 pub(crate) fn connect(path: &Path) -> io::Result<UnixStream> {
-    address(path)
-        .and_then(|_| UnixStream::connect(path))
-        .map_err(|error| match error.kind() {
-            kind @ (ErrorKind::NotFound | ErrorKind::ConnectionRefused) => io::Error::new(
-                kind,
-                format!("no server is listening on {path:?}; start one with `ehca serve`"),
-            ),
-            _ => explain("connect to", path, &error),
-        })
+    connect_at_any_depth(path).map_err(|error| match error.kind() {
+        kind @ (ErrorKind::NotFound | ErrorKind::ConnectionRefused) => io::Error::new(
+            kind,
+            format!("no server is listening on {path:?}; start one with `ehca serve`"),
+        ),
+        _ => explain("connect to", path, &error),
+    })
+}
+
+/// A server that was given a relative path may have a socket whose absolute one fits no address.
+fn connect_at_any_depth(path: &Path) -> io::Result<UnixStream> {
+    let Err(too_long) = address(path) else {
+        return UnixStream::connect(path);
+    };
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let file = rustix::fs::open(path, flags, Mode::empty()).map_err(|_| too_long)?;
+    UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 fn explain(action: &str, path: &Path, error: &io::Error) -> io::Error {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 
 use rustix::process::Signal;
 
@@ -46,10 +47,13 @@ fn a_signal_goes_to_the_program_and_its_death_comes_back() {
 #[test]
 fn the_program_does_not_outlive_the_command() {
     let sandbox = Sandbox::new();
-    let mut running = sandbox.ehca(&["exec", "sh", "-c", "echo $$; exec sleep 600"]);
-    let command_line = format!("/proc/{}/cmdline", running.wait_for("\n").trim());
+    let mut running = sandbox.ehca(&["exec", "sh", "-c", "echo $$ $LD_PRELOAD; exec sleep 600"]);
+    let output = running.wait_for("\n");
+    let (pid, library) = output.trim().split_once(' ').unwrap();
     running.signal(Signal::KILL);
+    let command_line = format!("/proc/{pid}/cmdline");
     eventually(|| fs::read(&command_line).unwrap_or_default().is_empty());
+    _ = fs::remove_dir_all(Path::new(library).parent().unwrap());
 }
 
 #[test]
@@ -86,4 +90,43 @@ fn a_program_with_no_loader_is_refused_as_static() {
     let (status, output) = sandbox.exec(&["./static"]);
     assert_eq!(status.code(), Some(2));
     assert!(output.contains("is statically linked"), "{output}");
+}
+
+#[test]
+fn a_program_that_moves_no_data_fails_if_traffic_is_required() {
+    let sandbox = Sandbox::new();
+    let _server = sandbox.serve();
+    for subnet in [&[][..], &["--dir", "subnet"]] {
+        let run = |script| {
+            let arguments = [
+                &["exec", "--require-traffic"],
+                subnet,
+                &["sh", "-c", script],
+            ];
+            sandbox.ehca(&arguments.concat()).finish()
+        };
+        let (status, output) = run("true");
+        assert_eq!(status.code(), Some(1));
+        assert!(output.contains("no data crossed the subnet"), "{output}");
+        assert_eq!(run("exit 7").0.code(), Some(7));
+    }
+}
+
+#[test]
+fn a_joined_subnet_is_captured_by_its_server() {
+    let arguments = ["exec", "--dir", "subnet", "--pcap", "traffic.pcap", "true"];
+    let (status, output) = Sandbox::new().ehca(&arguments).finish();
+    assert_eq!(status.code(), Some(2));
+    assert!(output.contains("to `ehca serve`"), "{output}");
+}
+
+#[test]
+fn the_library_is_removed_but_its_directory_is_held_for_survivors() {
+    let sandbox = Sandbox::new();
+    let output = sandbox.check(&["sh", "-c", "echo $LD_PRELOAD"]);
+    assert!(!Path::new(output.trim()).parent().unwrap().exists());
+
+    let script = "echo $LD_PRELOAD; while [ -e ehca ]; do sleep 0.1; done 2>/dev/null &";
+    let output = sandbox.check(&["sh", "-c", script]);
+    fs::remove_dir(Path::new(output.trim()).parent().unwrap()).unwrap();
 }

@@ -76,6 +76,16 @@ impl Sandbox {
         output
     }
 
+    /// The same, and data must cross the subnet.
+    #[track_caller]
+    pub(crate) fn check_traffic(&self, program: &[&str]) -> String {
+        let arguments = [&["exec", "--require-traffic", "--"], program].concat();
+        let (status, output) = self.ehca(&arguments).finish();
+        assert!(status.success(), "{program:?}: {status}\n{output}");
+        self.assert_tidy();
+        output
+    }
+
     pub(crate) fn assert_tidy(&self) {
         assert_eq!(fs::read_dir(self.path("tmp: dir")).unwrap().count(), 0);
     }

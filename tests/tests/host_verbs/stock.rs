@@ -12,7 +12,7 @@ fn pair(sandbox: &Sandbox, program: &str, sign: &str) {
     let port = listener().1;
     let (both, listening) = (format!("{program} -p {port}"), await_listener(port));
     let script = format!("{both} & {listening}; {both} 127.0.0.1 && wait $!");
-    let output = sandbox.check(&["sh", "-c", &script]);
+    let output = sandbox.check_traffic(&["sh", "-c", &script]);
     assert!(output.contains(sign), "{program}: {output}");
     assert!(
         !output.contains("invalid data") && !output.contains("ehca:"),
@@ -133,4 +133,21 @@ fn the_peer_of_a_killed_process_exceeds_its_retries_on_a_private_subnet() {
         let output = sandbox.check(&["sh", "-c", &script]);
         assert!(output.contains(RETRY_EXCEEDED), "{output}");
     }
+}
+
+#[test]
+#[ignore = "needs ibverbs-utils"]
+fn a_private_subnet_is_captured_and_recorded() {
+    let (sandbox, port) = (Sandbox::new(), listener().1);
+    let both = format!("ibv_rc_pingpong -n 10 -s 4096 -p {port}");
+    let listening = await_listener(port);
+    let script = format!("{both} & {listening}; {both} 127.0.0.1 && wait $!");
+    let files = ["--pcap", "run.pcap", "--record", "run.ehcarec"];
+    let run = [&["exec"], &files[..], &["sh", "-c", &script]].concat();
+    for arguments in [run, vec!["replay", "run.ehcarec"]] {
+        let (status, output) = sandbox.ehca(&arguments).finish();
+        assert!(status.success(), "{output}");
+    }
+    let captured = std::fs::metadata(sandbox.path("run.pcap")).unwrap().len();
+    assert!(captured > 2 * 10 * 4096, "{captured}");
 }

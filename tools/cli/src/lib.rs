@@ -31,8 +31,15 @@ struct Cli {
 /// Runs the command line. Public only for this workspace's own binaries.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
-    Cli::parse().command.run().unwrap_or_else(|error| {
+    let command = Cli::parse().command;
+    let mut logger =
+        env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"));
+    if let commands::Command::Exec(_) = command {
+        // These address a driver's author. The verbs library explains in an application's terms.
+        logger.filter_module("ehca_device::mistake", log::LevelFilter::Off);
+    }
+    logger.init();
+    command.run().unwrap_or_else(|error| {
         eprintln!("ehca: {error:#}");
         ExitCode::from(2)
     })

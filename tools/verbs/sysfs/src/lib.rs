@@ -20,6 +20,8 @@ pub use live::{Adapter, LiveAttribute, could_be_live, live_attributes};
 
 /// The environment variable that names the directory of the subnet's sockets.
 pub const DIRECTORY_VARIABLE: &str = "EHCA_DIR";
+/// The environment variable that names the socket by which a program that has dropped root joins.
+pub const PASS_VARIABLE: &str = "EHCA_PASS";
 /// The environment variable that names the root of the tree.
 pub const ROOT_VARIABLE: &str = "EHCA_SYSFS";
 /// The environment variable that gives programs an address on the guests' IPoIB network.

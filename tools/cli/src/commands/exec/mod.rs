@@ -1,25 +1,30 @@
 //! `ehca exec`.
 
+mod pass;
 mod preload;
+mod stage;
+mod subnet;
 mod supervise;
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::Context;
-use ehca_device::vfio_user::{Server, ServerThread, any_socket};
-use ehca_device::{Subnet, control};
+use ehca_sysfs::{DIRECTORY_VARIABLE, IPOIB_VARIABLE, PASS_VARIABLE, ROOT_VARIABLE};
 use tempfile::TempDir;
 
 use preload::Library;
+use stage::Stage;
+use subnet::ProgramSubnet;
 use supervise::Supervisor;
 
-/// Run a stock libibverbs program on this machine, with no VM, root or kernel module
+/// Run a stock RDMA program on this machine, with no VM, root or kernel module
 ///
 /// The program and its children share a private subnet, on which each process has its own adapter,
 /// `ehca0`. They find the subnet's directory in EHCA_DIR, for `ehca status`, `fault` and `trace`.
-/// Signals go on to the program, and its exit status comes back. RDMA CM is not available.
+/// Signals go on to the program, and its exit status comes back.
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  ehca exec -- sh -c 'ibv_rc_pingpong & sleep 1; ibv_rc_pingpong localhost; wait'\n\n\
@@ -29,6 +34,18 @@ pub(crate) struct Args {
     /// Join the subnet of the `ehca serve` in this directory
     #[arg(long)]
     dir: Option<PathBuf>,
+    /// Write every packet to a capture that Wireshark reads
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+    /// Write everything that the adapters are given, for `ehca replay`
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+    /// Exit with 1 if no packet but management datagrams crossed the subnet, as when MPI falls back to TCP
+    #[arg(long)]
+    require_traffic: bool,
+    /// Answer to this address on the guests' IPoIB network, so that guests can reach RDMA CM listeners
+    #[arg(long, value_name = "ADDRESS")]
+    ipoib: Option<IpAddr>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -36,46 +53,55 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let program = &args.command[0];
-    let library = Library::unpack()?;
     preload::check_program(program)?;
+    // Opening a pipe waits for its reader, so signals are held back only afterwards.
+    let plan = ProgramSubnet::plan(args.dir, args.pcap, args.record)?;
     let supervisor = Supervisor::new();
-    let (directory, private) = match args.dir {
-        Some(directory) => control::Client::connect(&directory).map(|_| (directory, None))?,
-        None => PrivateSubnet::start().map(|it| (it.directory.path().into(), Some(it)))?,
-    };
+    let stage = Stage::new();
+    let library = Library::unpack(stage.as_ref())?;
+    let sysfs = make_sysfs(stage.as_ref()).context("cannot make the device's files")?;
+    let subnet = plan.start()?;
+    let packets_before = (args.require_traffic.then(|| subnet.data_packets())).transpose()?;
 
     let mut command = Command::new(program);
     command.args(&args.command[1..]);
-    command.env(
-        ehca_sysfs::DIRECTORY_VARIABLE,
-        std::path::absolute(directory)?,
-    );
-    let sysfs = TempDir::with_prefix("ehca-sysfs.")?;
-    ehca_sysfs::create(sysfs.path()).context("cannot make the device's files")?;
-    command.env(ehca_sysfs::ROOT_VARIABLE, sysfs.path().canonicalize()?);
+    command.env(DIRECTORY_VARIABLE, subnet.directory());
+    command.env(ROOT_VARIABLE, sysfs.path());
+    command.envs(args.ipoib.map(|it| (IPOIB_VARIABLE, it.to_string())));
+    match pass::offer(stage.as_ref(), subnet.directory()) {
+        Some(pass) => command.env(PASS_VARIABLE, pass),
+        None => command.env_remove(PASS_VARIABLE),
+    };
     library.add_to(&mut command);
     let status = (supervisor.run(command)).with_context(|| format!("cannot run {program:?}"))?;
-    drop((private, sysfs));
-    Ok(supervise::pass_on(status))
-}
-
-struct PrivateSubnet {
-    _server: ServerThread,
-    directory: TempDir,
-}
-
-impl PrivateSubnet {
-    /// The server is a thread of the programs' ancestor, which Yama lets reach their memory.
-    fn start() -> anyhow::Result<Self> {
-        let directory = TempDir::with_prefix("ehca.")
-            .context("cannot make the subnet's directory; TMPDIR says where it goes")?;
-        let mut server = Server::new(&Subnet::new())?;
-        (server.serve_control(control::socket(directory.path())))
-            .and_then(|()| server.serve_any(any_socket(directory.path())))
-            .context("cannot serve the subnet; TMPDIR says where its sockets go")?;
-        Ok(Self {
-            _server: server.spawn()?,
-            directory,
-        })
+    drop(sysfs);
+    if let Some(stage) = stage {
+        stage.clear(supervise::has_survivors());
     }
+
+    let has_traffic = match packets_before {
+        Some(before) if status.success() => subnet.data_packets()? > before,
+        _ => true,
+    };
+    if !has_traffic {
+        eprintln!(
+            "ehca: no data crossed the subnet, so the program did not use the adapter. \
+             UCX and MPI prefer shared memory and TCP unless told otherwise, as by UCX_TLS=rc,self"
+        );
+    }
+    let is_written = subnet.finish();
+    Ok(match status.success() && !(has_traffic && is_written) {
+        true => ExitCode::FAILURE,
+        false => supervise::pass_on(status),
+    })
+}
+
+fn make_sysfs(stage: Option<&Stage>) -> std::io::Result<TempDir> {
+    let place = match stage {
+        Some(stage) => stage.path().into(),
+        None => std::env::temp_dir().canonicalize()?,
+    };
+    let root = TempDir::with_prefix_in("ehca-sysfs.", place)?;
+    ehca_sysfs::create(root.path())?;
+    Ok(root)
 }

@@ -2,11 +2,11 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -14,29 +14,50 @@ use anyhow::{Context, ensure};
 use elf::ElfStream;
 use elf::endian::AnyEndian;
 use rustix::fs::{Access, MemfdFlags, access, memfd_create};
-use rustix::process::{getgid, getuid};
+use rustix::process::{Resource, getgid, getrlimit, getuid};
+
+use super::stage::Stage;
 
 static BYTES: &[u8] = ehca_verbs_embed::library!();
+const NAME: &str = "libehca_verbs.so";
 
-/// The library in an anonymous file: it needs no directory that allows execution, and no cleaning up.
 pub(super) struct Library {
-    _file: File,
+    _file: Option<File>,
     path: PathBuf,
 }
 
 impl Library {
-    pub(super) fn unpack() -> anyhow::Result<Self> {
+    /// A file on the stage can be loaded from other namespaces and by other users. With no stage, or
+    /// no room on it, programs load an anonymous file through `/proc`.
+    pub(super) fn unpack(stage: Option<&Stage>) -> anyhow::Result<Self> {
         ensure!(
             !BYTES.is_empty(),
             "this binary has no verbs library: build it for a target with shared libraries"
         );
-        let mut file = File::from(memfd_create("libehca_verbs.so", MemfdFlags::CLOEXEC)?);
-        file.write_all(BYTES)
-            .context("cannot unpack the verbs library")?;
+        let (size, limit) = (BYTES.len() as u64, getrlimit(Resource::Fsize).current);
+        ensure!(
+            limit.is_none_or(|limit| size <= limit),
+            "the verbs library has {size} bytes, which is over the limit on a file's size (ulimit -f)"
+        );
+        match stage.map(|stage| Self::on_stage(stage.path().join(NAME))) {
+            Some(Ok(library)) => Ok(library),
+            _ => Self::anonymous().context("cannot unpack the verbs library"),
+        }
+    }
+
+    fn on_stage(path: PathBuf) -> io::Result<Self> {
+        fs::write(&path, BYTES)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o444))?;
+        Ok(Self { _file: None, path })
+    }
+
+    fn anonymous() -> anyhow::Result<Self> {
+        let mut file = File::from(memfd_create(NAME, MemfdFlags::CLOEXEC)?);
+        file.write_all(BYTES)?;
         let process = fs::canonicalize("/proc/self").context("/proc must be mounted")?;
         Ok(Self {
             path: process.join(format!("fd/{}", file.as_raw_fd())),
-            _file: file,
+            _file: Some(file),
         })
     }
 
@@ -47,7 +68,7 @@ impl Library {
         };
         let ours = Some(self.path.clone().into());
         command.env("LD_PRELOAD", join([env::var_os("LD_PRELOAD"), ours]));
-        // AddressSanitizer refuses to start behind a preloaded library, though ours replaces nothing of its.
+        // AddressSanitizer refuses to start behind a preloaded library, though ours passes its calls on.
         let lenient = Some("verify_asan_link_order=0".into());
         command.env("ASAN_OPTIONS", join([lenient, env::var_os("ASAN_OPTIONS")]));
     }

@@ -38,6 +38,8 @@ impl Supervisor {
             // If the caller ignores it, the kernel would throw the exit status away.
             libc::signal(SIGCHLD, libc::SIG_DFL);
             libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&WATCHED), &mut callers_mask);
+            // A write past `ulimit -f` then fails. Ignoring the signal would pass to the program.
+            libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&[libc::SIGXFSZ]), null_mut());
         }
         Self { callers_mask }
     }
@@ -81,6 +83,17 @@ impl Supervisor {
                     signal => _ = libc::kill(child.as_raw_pid(), signal),
                 }
             }
+        }
+    }
+}
+
+/// Whether any descendant of the program has outlived it.
+pub(super) fn has_survivors() -> bool {
+    loop {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            Ok(None) => return true,
+            Err(_) => return false,
         }
     }
 }

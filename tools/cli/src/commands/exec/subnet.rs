@@ -1,0 +1,124 @@
+//! The subnet that the program joins: a private one, or that of a running server.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use ehca_device::vfio_user::{Server, ServerThread, any_socket};
+use ehca_device::{Subnet, control};
+use tempfile::TempDir;
+
+use crate::output;
+
+type Output = Option<Box<dyn Write + Send>>;
+
+/// What can be checked and opened before any thread starts.
+pub(super) enum Plan {
+    Join(PathBuf),
+    Private {
+        /// Both are for the capture and the recording, in that order.
+        paths: [Option<PathBuf>; 2],
+        files: [Output; 2],
+    },
+}
+
+pub(super) struct ProgramSubnet {
+    directory: PathBuf,
+    private: Option<Private>,
+}
+
+struct Private {
+    subnet: Subnet,
+    paths: [Option<PathBuf>; 2],
+    server: ServerThread,
+    _directory: TempDir,
+}
+
+impl Plan {
+    /// A private server is a thread of the programs' ancestor, which Yama lets reach their memory.
+    pub(super) fn start(self) -> anyhow::Result<ProgramSubnet> {
+        let (paths, [pcap, record]) = match self {
+            Self::Private { paths, files } => (paths, files),
+            Self::Join(directory) => {
+                control::Client::connect(&directory)?;
+                return Ok(ProgramSubnet {
+                    directory: std::path::absolute(directory)?,
+                    private: None,
+                });
+            }
+        };
+        let subnet = Subnet::new();
+        if let Some(file) = pcap {
+            subnet.capture(file);
+        }
+        if let Some(file) = record {
+            subnet.record(file)?;
+        }
+        let directory = TempDir::with_prefix("ehca.")
+            .context("cannot make the subnet's directory; TMPDIR says where it goes")?;
+        let mut server = Server::new(&subnet)?;
+        (server.serve_control(control::socket(directory.path())))
+            .and_then(|()| server.serve_any(any_socket(directory.path())))
+            .context("cannot serve the subnet; TMPDIR says where its sockets go")?;
+        Ok(ProgramSubnet {
+            directory: std::path::absolute(directory.path())?,
+            private: Some(Private {
+                subnet,
+                paths,
+                server: server.spawn()?,
+                _directory: directory,
+            }),
+        })
+    }
+}
+
+impl ProgramSubnet {
+    pub(super) fn plan(
+        directory: Option<PathBuf>,
+        pcap: Option<PathBuf>,
+        record: Option<PathBuf>,
+    ) -> anyhow::Result<Plan> {
+        if let Some(directory) = directory {
+            ensure!(
+                pcap.is_none() && record.is_none(),
+                "with --dir the packets are the server's: give --pcap and --record to `ehca serve`"
+            );
+            return Ok(Plan::Join(directory));
+        }
+        let files = output::open([pcap.as_deref(), record.as_deref()])?;
+        Ok(Plan::Private {
+            files: files.map(|file| file.map(|file| Box::new(file) as _)),
+            paths: [pcap, record],
+        })
+    }
+
+    /// It is absolute, since programs change their working directory.
+    pub(super) fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub(super) fn data_packets(&self) -> anyhow::Result<u64> {
+        let status = match &self.private {
+            Some(private) => private.subnet.status(),
+            None => control::Client::connect(&self.directory)?.status()?,
+        };
+        Ok(status.data_packets)
+    }
+
+    /// Ends a private subnet, and says whether its capture and recording are whole.
+    pub(super) fn finish(self) -> bool {
+        let Some(private) = self.private else {
+            return true;
+        };
+        drop(private.server);
+        let ends = [private.subnet.end_capture(), private.subnet.end_recording()];
+        let mut are_whole = true;
+        for (path, end) in private.paths.iter().zip(ends) {
+            if let (Some(path), Err(error)) = (path, end) {
+                eprintln!("ehca: {path:?} is incomplete: {error}");
+                are_whole = false;
+            }
+        }
+        are_whole
+    }
+}
