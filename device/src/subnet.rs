@@ -199,6 +199,10 @@ impl Subnet {
         self.lock().bus.faults.fired(fault)
     }
 
+    pub(crate) fn has_faults(&self) -> bool {
+        !self.lock().bus.faults.is_empty()
+    }
+
     /// Ends all faults, and brings every link up.
     pub fn clear_faults(&self) {
         self.give(Fabric::clear_faults, |()| Input::ClearFaults);

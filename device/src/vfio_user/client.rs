@@ -273,6 +273,16 @@ impl Client {
             .map(drop)
     }
 
+    /// Asks RDMA CM's directory, which only the `any` socket offers.
+    #[doc(hidden)]
+    pub fn ask_directory<T: serde::de::DeserializeOwned>(
+        &self,
+        request: &super::directory::Request,
+    ) -> io::Result<T> {
+        let answer = self.call(command::DIRECTORY, &serde_json::to_vec(request)?, &[], &[])?;
+        serde_json::from_slice(&answer).map_err(|_| malformed())
+    }
+
     /// Frees every resource of the adapter. Maps survive.
     pub fn reset(&self) -> io::Result<()> {
         self.call(command::DEVICE_RESET, &[], &[], &[]).map(drop)

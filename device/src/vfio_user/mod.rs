@@ -23,6 +23,8 @@
 
 mod client;
 mod connection;
+#[doc(hidden)]
+pub mod directory;
 mod eventfd;
 mod listener;
 mod maps;

@@ -1,4 +1,4 @@
-//! The messages of vfio-user 0.1, in the host's byte order, and our one extension.
+//! The messages of vfio-user 0.1, in the host's byte order, and our extensions.
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,8 @@ pub(super) mod command {
     pub(crate) const DEVICE_RESET: u16 = 13;
     /// Ours. Unknown unless the handshake has agreed on `ehca_process_memory`.
     pub(crate) const PROCESS_MAP: u16 = 0xe4ca;
+    /// Ours: a request to RDMA CM's directory. Only the `any` socket knows it.
+    pub(crate) const DIRECTORY: u16 = 0xe4cb;
 }
 
 pub(super) mod flag {

@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
 use super::connection::{Connection, may_warn};
+use super::directory::Directory;
 use super::listener::Listener;
 use super::protocol::Refusal;
 use super::session::Device;
@@ -95,6 +96,7 @@ pub struct Server {
     epoll: OwnedFd,
     ids: PciIds,
     group: Option<u32>,
+    directory: Directory,
     peers: BTreeMap<Token, Box<Peer>>,
     doors: BTreeMap<Token, Door>,
     last_token: Token,
@@ -112,6 +114,7 @@ impl Server {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             ids: PciIds::default(),
             group: None,
+            directory: Directory::default(),
             peers: BTreeMap::new(),
             doors: BTreeMap::new(),
             last_token: STOP,
@@ -134,7 +137,7 @@ impl Server {
 
     /// Attaches a new adapter and offers it at `path`, to one client at a time.
     pub fn serve(&mut self, path: impl AsRef<Path>) -> io::Result<Adapter> {
-        let device = Device::attach(&self.subnet, self.ids).map_err(io::Error::other)?;
+        let device = Device::attach(&self.subnet, self.ids, None).map_err(io::Error::other)?;
         let adapter = device.function.adapter().clone();
         self.open(path.as_ref(), self.group, Service::Adapter(device))?;
         Ok(adapter)
@@ -203,7 +206,8 @@ impl Server {
         clock: impl Fn() -> Duration,
     ) -> io::Result<bool> {
         let may_sleep = timeout != Some(Duration::ZERO);
-        if !self.tracers.is_empty() || !self.closed_doors.is_empty() {
+        let has_farewells = self.directory.send_farewells(&self.subnet);
+        if has_farewells || !self.tracers.is_empty() || !self.closed_doors.is_empty() {
             self.tracers
                 .clone()
                 .into_iter()
@@ -377,7 +381,7 @@ impl Server {
     /// Finds the device for a client that has just shaken hands at `door`.
     fn claim(&mut self, door: Token) -> Result<Arc<Device>, Refusal> {
         let Service::Adapter(device) = &self.doors[&door].service else {
-            return Device::attach(&self.subnet, self.ids)
+            return Device::attach(&self.subnet, self.ids, Some(self.directory.clone()))
                 .map_err(|error| Refusal::new(Errno::NOSPC, error));
         };
         let device = Arc::clone(device);

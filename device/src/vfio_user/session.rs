@@ -16,6 +16,7 @@ use vfio_bindings::bindings::vfio::{
 };
 use zerocopy::IntoBytes;
 
+use super::directory::{Directory, Tenant};
 use super::eventfd::Eventfd;
 use super::maps::Maps;
 use super::protocol::{
@@ -28,11 +29,17 @@ use crate::{Bar, Error, Memory, Msi, PciFunction, PciIds, Subnet};
 /// A PCI function whose interrupts go to eventfds.
 pub(super) struct Device {
     pub(super) function: PciFunction,
+    /// Set for a host program's adapter.
+    directory: Option<Directory>,
     eventfds: Arc<Mutex<[Option<Eventfd>; MSIX_VECTORS as usize]>>,
 }
 
 impl Device {
-    pub(super) fn attach(subnet: &Subnet, ids: PciIds) -> Result<Arc<Self>, Error> {
+    pub(super) fn attach(
+        subnet: &Subnet,
+        ids: PciIds,
+        directory: Option<Directory>,
+    ) -> Result<Arc<Self>, Error> {
         let eventfds = Arc::new(Mutex::new([const { None::<Eventfd> }; _]));
         let signalled = Arc::clone(&eventfds);
         let function = PciFunction::attach(subnet, Memory::new(), ids, move |message: Msi| {
@@ -40,7 +47,11 @@ impl Device {
                 eventfd.signal();
             }
         })?;
-        Ok(Arc::new(Self { function, eventfds }))
+        Ok(Arc::new(Self {
+            function,
+            directory,
+            eventfds,
+        }))
     }
 
     fn set_eventfd(&self, vector: u16, eventfd: Option<Eventfd>) {
@@ -109,6 +120,7 @@ pub(super) struct Session {
     /// Set if the client may map its ordinary memory.
     challenge: Option<u64>,
     peer: Option<UCred>,
+    tenant: Option<Tenant>,
 }
 
 impl Drop for Session {
@@ -122,6 +134,7 @@ impl Session {
     pub(super) fn new(device: Arc<Device>, challenge: Option<u64>, peer: Option<UCred>) -> Self {
         Self {
             maps: Maps::new(device.function.adapter().clone()),
+            tenant: device.directory.as_ref().map(Directory::admit),
             device,
             challenge,
             peer,
@@ -144,6 +157,9 @@ impl Session {
                 Some(file) => self.maps.map_process_file(split(body)?.0, file),
                 None => self.maps.map_process(split(body)?.0, self.peer, challenge),
             },
+            (command::DIRECTORY, _) if let Some(tenant) = &mut self.tenant => {
+                tenant.answer(body, out)
+            }
             (command::DMA_UNMAP, _) => {
                 let (unmap, _) = split::<Unmap>(body)?;
                 out.extend(unmap.as_bytes());

@@ -24,6 +24,7 @@ use crate::{
 pub struct Options {
     features: Features,
     activate_ports: bool,
+    qp1_receives: u32,
     event_entries: u32,
     timeout: Duration,
 }
@@ -38,6 +39,7 @@ impl Default for Options {
         Self {
             features,
             activate_ports: true,
+            qp1_receives: 63,
             event_entries: 8192,
             timeout: Duration::from_secs(60),
         }
@@ -51,6 +53,8 @@ impl Options {
         features: Features,
         /// Whether to give each port the QP1 that activates it. Default true.
         activate_ports: bool,
+        /// How many receives each QP1 holds. Default 63.
+        qp1_receives: u32,
         /// How many events can wait unread before some are lost. Default 8192.
         event_entries: u32,
         /// How long [`Cq::wait`] waits. Default 60 s.
@@ -113,7 +117,8 @@ impl Context {
             }),
         };
         if options.activate_ports {
-            let qp1s = (1..=context.ports()).map(|port| context.activate(port));
+            let qp1s =
+                (1..=context.ports()).map(|port| context.activate(port, options.qp1_receives));
             context.qp1s = qp1s.collect::<Result<_>>()?;
             // The caller has no use for the news that the ports came up.
             while context.next_event()?.is_some() {}
@@ -121,10 +126,10 @@ impl Context {
         Ok(context)
     }
 
-    fn activate(&self, port: u8) -> Result<Qp> {
-        let cq = self.create_cq(128)?;
+    fn activate(&self, port: u8, receives: u32) -> Result<Qp> {
+        let cq = self.create_cq(receives.saturating_add(65))?;
         let options = QpOptions::default().transport(Transport::Ud);
-        let options = options.send_depth(63).receive_depth(63);
+        let options = options.send_depth(63).receive_depth(receives);
         let qp = self.create_pd().create_qp(&cq, &cq, &options)?;
         (self.firmware()).call(Opcode::H_DEFINE_AQP1, &[qp.handle(), port.into()])?;
         qp.start_datagrams(&Connection::default().port(port).qkey(QP1_QKEY))?;

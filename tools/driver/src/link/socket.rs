@@ -24,6 +24,12 @@ impl SocketLink {
     pub fn connect(path: impl AsRef<Path>) -> io::Result<Self> {
         Ok(Self::from(Client::connect(path.as_ref())?))
     }
+
+    /// The connection, for the verbs library's own commands.
+    #[doc(hidden)]
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
 }
 
 impl From<Client> for SocketLink {
