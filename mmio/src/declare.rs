@@ -88,6 +88,34 @@ macro_rules! registers {
                 /// Bytes from the start of the page.
                 pub const OFFSET: u64 = $base + core::mem::offset_of!(super::$type, $register) as u64;
                 fields!($($field $first $last $origin),*);
+
+                /// What the register holds, with its fields as constants that fit no other register.
+                #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+                pub struct Value(pub u64);
+
+                impl Value {
+                    $(
+                        #[doc = concat!("Bits ", $first, " to ", $last, ".")]
+                        pub const $field: $crate::FieldOf<Self> = $crate::FieldOf::new($field);
+                    )*
+                }
+
+                impl $crate::RegisterValue for Value {
+                    const BLOCK: &'static str = $name;
+                    const OFFSET: u64 = OFFSET;
+                }
+
+                impl From<u64> for Value {
+                    fn from(bits: u64) -> Self {
+                        Self(bits)
+                    }
+                }
+
+                impl From<Value> for u64 {
+                    fn from(value: Value) -> Self {
+                        value.0
+                    }
+                }
             }
         )*
 

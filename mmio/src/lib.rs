@@ -14,6 +14,9 @@
 //! let value = qpedx_phh::TRAFFIC_CLASS.put(0x2a) | qpedx_phh::HOP_LIMIT.put(64);
 //! assert_eq!(value, 0x02a0_0000_0000_0040);
 //! ```
+//!
+//! Those fields work on plain numbers. Each register's `Value` type has the same ones as [`FieldOf`]s,
+//! which the compiler keeps to that register.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -21,6 +24,7 @@
 #[macro_use]
 mod declare;
 mod describe;
+mod typed;
 
 pub mod bar0;
 pub mod completion;
@@ -35,6 +39,7 @@ pub mod query;
 pub mod work;
 
 pub use describe::{Access, Block, Constants, Field, Layout, Member, Origin, Register, Word};
+pub use typed::{FieldOf, RegisterValue};
 
 /// The size of a ring page, a register page and a control block.
 pub const PAGE_SIZE: u64 = 4096;

@@ -119,7 +119,8 @@ impl Soak {
 
     fn arrive(&mut self) -> Visitors {
         let link = Arc::new(SocketLink::connect(self.serve.any()).unwrap());
-        link.map_process().unwrap();
+        // SAFETY: the adapter is only ever pointed at buffers of the driver.
+        unsafe { link.expose_process() }.unwrap();
         let first = Context::open_shared(link.clone(), Options::default()).unwrap();
         let stock = Options::default().features(Features::empty());
         let second = Context::open(SocketLink::connect(self.serve.any()).unwrap(), stock).unwrap();

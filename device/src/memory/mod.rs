@@ -41,6 +41,7 @@ pub enum Backing {
         writable: bool,
     },
     /// A process's memory, reached by `process_vm_readv` and `process_vm_writev`.
+    #[deprecated(note = "it lets safe code write anywhere in the process; call `Backing::process`")]
     Process {
         /// The process. If it is this one, the guest can write anywhere in the range, safe Rust or not.
         pid: i32,
@@ -59,6 +60,18 @@ pub enum Backing {
     Mapped(Arc<MmapRegion>),
     /// Memory that the VMM has not shared. DMA to it fails with a message that says so.
     Absent,
+}
+
+impl Backing {
+    /// The memory of process `pid` from `address`, reached by `process_vm_readv` and `process_vm_writev`.
+    ///
+    /// # Safety
+    /// Until the range is unmapped, the adapter reads and writes whatever part of it the guest points it
+    /// at. If the process is this one, no Rust reference may forbid those accesses.
+    pub unsafe fn process(pid: i32, address: u64) -> Self {
+        #[expect(deprecated, reason = "only making it in safe code is")]
+        Self::Process { pid, address }
+    }
 }
 
 /// A DMA that failed.
@@ -207,6 +220,7 @@ impl Memory {
                 Place::Direct(Direct::of_file(&file, offset, size, writable)?),
                 writable,
             ),
+            #[expect(deprecated, reason = "only making it in safe code is")]
             Backing::Process { pid, address } => {
                 (Place::Process(Process::by_pid(pid, address, size)?), true)
             }

@@ -212,9 +212,27 @@ impl Client {
     /// `address`. The range may have holes; DMA to one fails.
     ///
     /// The server uses `process_vm_readv` and `process_vm_writev` where it may, and otherwise gets a
-    /// descriptor of `/proc/self/mem`, which is slower. As with any DMA, the adapter then changes
-    /// whatever the driver points it at, whether or not Rust code is using that memory.
+    /// descriptor of `/proc/self/mem`, which is slower.
+    ///
+    /// # Safety
+    /// Until the range is unmapped, the adapter reads and writes whatever part of it the driver points it
+    /// at. No Rust reference may forbid those accesses.
+    pub unsafe fn expose_process(
+        &self,
+        address: u64,
+        size: u64,
+        own_address: u64,
+    ) -> io::Result<()> {
+        self.request_process_map(address, size, own_address)
+    }
+
+    /// The same as [`Self::expose_process`].
+    #[deprecated(note = "it lets safe code write anywhere in the process; call `expose_process`")]
     pub fn map_process(&self, address: u64, size: u64, own_address: u64) -> io::Result<()> {
+        self.request_process_map(address, size, own_address)
+    }
+
+    fn request_process_map(&self, address: u64, size: u64, own_address: u64) -> io::Result<()> {
         let Some(challenge) = &self.challenge else {
             let reason = "this server cannot map a process's memory";
             return Err(io::Error::new(ErrorKind::Unsupported, reason));

@@ -163,7 +163,8 @@ impl Maps {
         self.insert(
             map.address,
             map.size,
-            Backing::Process { pid, address },
+            // SAFETY: the client has asked for this, under the contract of `Client::expose_process`.
+            unsafe { Backing::process(pid, address) },
             Usage::default(),
         )
     }

@@ -30,7 +30,8 @@ fn sees_secret(served: &Served, address: u64) -> bool {
 fn a_client_maps_its_ordinary_memory() {
     let served = serve();
     let client = Client::connect(&served.socket).unwrap();
-    client.map_process(1 << 56, 1 << 48, 0).unwrap();
+    // SAFETY: the adapter only reads.
+    unsafe { client.expose_process(1 << 56, 1 << 48, 0) }.unwrap();
     assert!(sees_secret(&served, (1 << 56) + address_of(&SECRET)));
     assert!(!sees_secret(&served, 1 << 56));
     client.unmap(1 << 56, 1 << 48).unwrap();

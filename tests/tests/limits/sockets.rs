@@ -90,7 +90,8 @@ fn maps_of_a_process_run_out() {
     on_a_capped_server(|serve| {
         let client = Client::connect(serve.socket(2)).unwrap();
         for index in 0..160 {
-            let outcome = client.map_process(index << 12, 4096, 0);
+            // SAFETY: the adapter is never pointed at it.
+            let outcome = unsafe { client.expose_process(index << 12, 4096, 0) };
             let errno = outcome.err().and_then(|error| error.raw_os_error());
             assert_eq!(errno, (index >= 16).then_some(ENOSPC));
         }

@@ -178,7 +178,7 @@ fn each_remote_operation_needs_its_right_in_the_region_and_the_queue_pair() -> R
             let Bench { a, b, .. } = Bench::builder()
                 .connection(Connection::default().access(qp))
                 .build()?;
-            let region = b.buffer.share(&b.pd, region)?;
+            let region = b.buffer.try_share(&b.pd, region)?;
             let (local, remote) = (a.buffer.sge(..8), region.remote(0));
             let work = match right {
                 Rights::REMOTE_WRITE => Work::write(local, remote),

@@ -137,10 +137,12 @@ pub unsafe extern "C" fn ehca_sim_map(
     size: usize,
 ) -> c_int {
     // By system calls, so that DMA to memory that is gone is the adapter's error and not a crash.
-    let backing = Backing::Process {
-        pid: std::process::id().cast_signed(),
-        address: memory.expose_provenance() as u64,
-    };
+    let (pid, start) = (
+        std::process::id().cast_signed(),
+        memory.expose_provenance() as u64,
+    );
+    // SAFETY: the C caller gives the memory over to the adapter.
+    let backing = unsafe { Backing::process(pid, start) };
     code(sim.adapter.map(address, size as u64, backing))
 }
 

@@ -12,9 +12,9 @@ use crate::{Dma, Features, Paging, Pd, Region, Result, Rights};
 
 /// DMA memory and the [`Region`] over it, to which it dereferences.
 ///
-/// The adapter may change the bytes at any time, so they are copied in and out. Copies are not
-/// atomic: let a completion or a lock order those that overlap. Offsets out of range panic, as with
-/// slices.
+/// The adapter may change the bytes at any time, so they are copied in and out. Any thread may
+/// do that at any time too. Copies that overlap give a mixture of their bytes, unless a completion or a
+/// lock orders them. Offsets out of range panic, as with slices.
 pub struct Buffer {
     region: Region,
     memory: Arc<Dma>,
@@ -54,7 +54,7 @@ impl Buffer {
             }
         };
         require(
-            page_size == PageSize::SIZE_4K || memory.is_one_run(),
+            page_size == PageSize::SIZE_4K || memory.0.is_one_run(),
             "this link's memory comes only in 4 KiB pages",
         )?;
         require(
@@ -104,7 +104,7 @@ impl Buffer {
 
     /// Sets every byte.
     pub fn fill(&self, byte: u8) {
-        self.memory.fill(byte);
+        self.memory.0.fill(byte);
     }
 
     /// Copies a range of `source` to the same range here, with the CPU.
@@ -119,7 +119,7 @@ impl Buffer {
 
     /// Its first byte, which is aligned to 4096, or `None` if its pages are shuffled.
     pub fn as_ptr(&self) -> Option<*mut u8> {
-        (self.order.is_none()).then(|| self.memory.pointer(0, self.size()))
+        (self.order.is_none()).then(|| self.memory.0.pointer(0, self.size()))
     }
 
     /// Calls `each` with where a run lies in memory, and which of the `length` bytes it holds.

@@ -222,6 +222,9 @@ impl Context {
     }
 
     /// Makes any hypercall, with r4 to r12 as given. A refusal is a return code, not an error.
+    ///
+    /// It can point the adapter at any of the link's DMA memory. It reaches ordinary memory only after an
+    /// `unsafe` call has exposed that, such as [`Pd::register`].
     pub fn hypercall(&self, opcode: Opcode, args: [u64; 9]) -> Result<(ReturnCode, [u64; 9])> {
         self.firmware().raw(opcode, args)
     }
@@ -233,7 +236,7 @@ impl Context {
 
     /// Zeroed, unregistered DMA memory, aligned to its size or to 4096 bytes, whichever is less.
     pub fn allocate_dma(&self, length: usize) -> Result<Dma> {
-        self.firmware().allocate(length)
+        self.firmware().allocate(length).map(Dma)
     }
 
     /// The link to the adapter.
@@ -259,11 +262,14 @@ impl Context {
         require(same, "the objects belong to different adapters")
     }
 
-    pub(crate) fn process_base(&self) -> Result<u64> {
+    /// # Safety
+    /// As for [`Link::expose_process`].
+    pub(crate) unsafe fn process_base(&self) -> Result<u64> {
         let mut base = lock(&self.shared.process_base);
         match *base {
             Some(base) => Ok(base),
-            None => Ok(*base.insert(self.link().map_process()?)),
+            // SAFETY: the caller promises it.
+            None => Ok(*base.insert(unsafe { self.link().expose_process() }?)),
         }
     }
 }

@@ -11,12 +11,12 @@ use ehca_mmio::extension::CqShadow;
 use ehca_mmio::hypercall::{Opcode, QueueType, ResourceType};
 
 use crate::dma::PAGE;
+use crate::dma::RawDma;
 use crate::error::require;
 use crate::event::Source;
 use crate::firmware::Resource;
-use crate::{
-    CompletionFlags, Context, Dma, Error, Features, Operation, Page, Result, Status, lock,
-};
+use crate::page::CQ_BLOCKS;
+use crate::{CompletionFlags, Context, Error, Features, Operation, Page, Result, Status, lock};
 
 const ENTRY: usize = size_of::<Cqe>();
 /// The `optype` that the driver gives to an entry whose queue pair was reset or freed.
@@ -114,8 +114,8 @@ pub struct Cq(Arc<Inner>);
 
 struct Inner {
     resource: Resource,
-    ring: Dma,
-    shadow: Option<Dma>,
+    ring: RawDma,
+    shadow: Option<RawDma>,
     cursor: Mutex<Cursor>,
     page: Page,
     token: u32,
@@ -157,7 +157,7 @@ impl Cq {
                 valid: VALID,
                 consumed: 0,
             }),
-            page: firmware.page(page),
+            page: firmware.page(page, CQ_BLOCKS),
             token,
             capacity: outputs.r(7) as u32,
             context: context.clone(),

@@ -13,8 +13,10 @@ use ehca_mmio::hypercall::{Opcode, QueueType, ResourceType, alloc_controls};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::dma::PAGE;
+use crate::dma::RawDma;
 use crate::firmware::{Firmware, Resource};
-use crate::{Dma, Result, lock};
+use crate::page::CQ_BLOCKS;
+use crate::{Result, lock};
 
 /// Something that the adapter reports outside a completion queue.
 ///
@@ -59,7 +61,7 @@ pub(crate) enum Source {
 
 struct Ring {
     resource: Resource,
-    memory: Dma,
+    memory: RawDma,
     taken: usize,
 }
 
@@ -177,7 +179,7 @@ impl State {
                 None => continue,
                 Some(&Source::Qp { number }) => qp_event(entry, number),
                 Some(&Source::Cq { page }) if eqe::COMPLETION.is_set(entry) => {
-                    let page = self.events.resource.firmware.page(page);
+                    let page = self.events.resource.firmware.page(page, CQ_BLOCKS);
                     page.store(cqx_ep::OFFSET, 0)?;
                     Event::Completion { cq: token }
                 }

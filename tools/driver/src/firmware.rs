@@ -4,12 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use ehca_device::Bar;
 use ehca_mmio::hypercall::{Opcode, PageSize, QueueType, ReturnCode, rpages_controls};
-use ehca_mmio::{Field, PAGE_SIZE, bar0};
+use ehca_mmio::{Block, bar0};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::dma::{PAGE, Pool};
+use crate::dma::{PAGE, Pool, RawDma};
 use crate::error::require;
-use crate::{Dma, Error, Link, Result, lock};
+use crate::{Error, Link, Page, Result, lock};
 
 /// r4 to r12 after a hypercall.
 pub(crate) struct Outputs([u64; 9]);
@@ -26,7 +26,7 @@ pub(crate) struct Firmware {
     pub(crate) handle: u64,
     pool: Arc<Pool>,
     mailbox: Mutex<()>,
-    control_block: Mutex<Dma>,
+    control_block: Mutex<RawDma>,
 }
 
 impl Firmware {
@@ -43,7 +43,7 @@ impl Firmware {
         }))
     }
 
-    pub(crate) fn allocate(&self, length: usize) -> Result<Dma> {
+    pub(crate) fn allocate(&self, length: usize) -> Result<RawDma> {
         Ok(self.pool.allocate(&*self.link, length)?)
     }
 
@@ -103,9 +103,13 @@ impl Firmware {
         Ok((resource, outputs))
     }
 
-    pub(crate) fn page(&self, offset: u64) -> Page {
+    pub(crate) fn page(&self, offset: u64, blocks: &'static [Block]) -> Page {
         let link = Arc::clone(&self.link);
-        Page { link, offset }
+        Page {
+            link,
+            offset,
+            blocks,
+        }
     }
 }
 
@@ -132,7 +136,7 @@ impl Resource {
     }
 
     /// Allocates and registers a ring or a shadow.
-    pub(crate) fn supply(&self, queue: QueueType, length: usize) -> Result<Dma> {
+    pub(crate) fn supply(&self, queue: QueueType, length: usize) -> Result<RawDma> {
         let memory = self.firmware.allocate(length)?;
         for page in memory.pages() {
             self.register(queue, PageSize::SIZE_4K, page, 1)?;
@@ -151,47 +155,5 @@ impl Drop for Resource {
                 log::warn!("resource {:#x} is leaked: {error}", self.handle);
             }
         }
-    }
-}
-
-/// The register page of a queue pair, shared receive queue or completion queue.
-///
-/// Offsets and fields come from [`ehca_mmio`], as in `page.get(qpx_c::OFFSET, qpx_c::STATE)`.
-pub struct Page {
-    link: Arc<dyn Link>,
-    offset: u64,
-}
-
-impl Page {
-    /// Where the page starts in BAR2.
-    pub fn offset(&self) -> u64 {
-        self.offset
-    }
-
-    /// Loads a register.
-    pub fn load(&self, register: u64) -> Result<u64> {
-        Ok(self.link.load(Bar::Pages, self.locate(register)?)?)
-    }
-
-    /// Stores to a register.
-    pub fn store(&self, register: u64, value: u64) -> Result<()> {
-        Ok(self.link.store(Bar::Pages, self.locate(register)?, value)?)
-    }
-
-    /// Loads one field.
-    pub fn get(&self, register: u64, field: Field) -> Result<u64> {
-        Ok(field.get(self.load(register)?))
-    }
-
-    /// Changes one field, by a load and a store.
-    pub fn set(&self, register: u64, field: Field, value: u64) -> Result<()> {
-        let fits = field.get(field.put(value)) == value;
-        require(fits, "the value is too wide for the field")?;
-        self.store(register, field.with(self.load(register)?, value))
-    }
-
-    fn locate(&self, register: u64) -> Result<u64> {
-        require(register < PAGE_SIZE, "the offset is beyond the page")?;
-        Ok(self.offset + register)
     }
 }

@@ -30,8 +30,11 @@ impl Pd {
     ///
     /// # Safety
     /// Until the region, and any window or region made from it, is dropped, the adapter may read
-    /// these bytes at any time. It may write them if `rights` allow, or those given to
+    /// these bytes at any time. It may write them if `rights` allow, or those given to the deprecated
     /// [`Region::share`] do. No Rust reference to them may be live while it can write.
+    ///
+    /// The first call also [exposes the whole process](crate::Link::expose_process) to the adapter. The
+    /// typed calls keep to what is registered, so that contract binds only raw hypercalls and stores.
     pub unsafe fn register(
         &self,
         start: *mut u8,
@@ -39,13 +42,10 @@ impl Pd {
         address: u64,
         rights: Rights,
     ) -> Result<Region> {
-        Region::over_process(
-            self,
-            start.expose_provenance() as u64,
-            length,
-            address,
-            rights,
-        )
+        // SAFETY: the caller promises it.
+        let base = unsafe { self.context.process_base() }?;
+        let start = start.expose_provenance() as u64;
+        Region::over_process(self, (base, start), length, address, rights)
     }
 
     /// Makes an unbound memory window.

@@ -85,6 +85,8 @@ pub(crate) struct Registration {
     resource: Resource,
     _memory: Option<Arc<Dma>>,
     _parent: Option<Arc<Registration>>,
+    /// It is the driver's own memory, or a caller's that was lent for writing.
+    may_be_written: bool,
     pub(crate) pd: Pd,
 }
 
@@ -127,6 +129,7 @@ impl Region {
         }
         let registration = Registration {
             resource,
+            may_be_written: memory.is_some() || shape.rights.contains(Rights::LOCAL_WRITE),
             _memory: memory,
             _parent: None,
             pd: pd.clone(),
@@ -150,9 +153,10 @@ impl Region {
         }
     }
 
+    /// `base` is the DMA address of the process's address 0.
     pub(crate) fn over_process(
         pd: &Pd,
-        start: u64,
+        (base, start): (u64, u64),
         length: usize,
         address: u64,
         rights: Rights,
@@ -166,7 +170,7 @@ impl Region {
             )?;
             PageSize::SIZE_4K
         };
-        let first = (pd.context().process_base()?.checked_add(start))
+        let first = (base.checked_add(start))
             .filter(|first| first.checked_add(length as u64).is_some())
             .ok_or(Error::Invalid("the memory is beyond the address space"))?;
         let shape = Shape {
@@ -179,7 +183,23 @@ impl Region {
     }
 
     /// A second region over the same memory and addresses, with its own domain, rights and keys.
+    ///
+    /// Ordinary memory that [`Pd::register`] was given only to read cannot be made writable.
+    pub fn try_share(&self, pd: &Pd, rights: Rights) -> Result<Self> {
+        require(
+            self.registration.may_be_written || !rights.contains(Rights::LOCAL_WRITE),
+            "memory that was registered only for reading cannot be shared for writing",
+        )?;
+        self.register_shared(pd, rights)
+    }
+
+    /// The same as [`Self::try_share`], with no check of the rights.
+    #[deprecated(note = "it can make read-only memory writable; call `try_share`")]
     pub fn share(&self, pd: &Pd, rights: Rights) -> Result<Self> {
+        self.register_shared(pd, rights)
+    }
+
+    fn register_shared(&self, pd: &Pd, rights: Rights) -> Result<Self> {
         pd.context().require_same(self.pd().context())?;
         let access = access_word(rights, PageSize::SIZE_4K)?;
         let args = [self.handle(), self.address, access, pd.number().into()];
@@ -187,6 +207,7 @@ impl Region {
             (pd.context().firmware()).create(Opcode::H_REGISTER_SMR, &args)?;
         let registration = Registration {
             resource,
+            may_be_written: self.registration.may_be_written,
             _memory: None,
             _parent: Some(Arc::clone(&self.registration)),
             pd: pd.clone(),

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex};
 use ehca_mmio::hypercall::{Opcode, ResourceType};
 use ehca_mmio::work::{Bind, BindRights, Header};
 
+use crate::dma::RawDma;
 use crate::firmware::Resource;
 use crate::region::Registration;
 use crate::work_queue::Outstanding;
-use crate::{Dma, Operation, Pd, Region, Result, Rights, lock};
+use crate::{Operation, Pd, Region, Result, Rights, lock};
 
 /// A key for part of a region, granted and revoked by [`Work::bind`](crate::Work::bind).
 ///
@@ -119,7 +120,7 @@ impl Window {
 }
 
 /// The key that a send entry gives its window, if it is a bind.
-fn bound_key((ring, offset): (&Dma, usize)) -> Option<u32> {
+fn bound_key((ring, offset): (&RawDma, usize)) -> Option<u32> {
     (ring.get::<Header>(offset).optype == Operation::BIND_MW.0)
         .then(|| ring.get::<Bind>(offset + Bind::LAYOUT.base).rkey.get())
 }

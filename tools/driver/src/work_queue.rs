@@ -10,8 +10,9 @@ use ehca_mmio::qptemm::{qpx_rqa, qpx_sqa};
 use ehca_mmio::work::{Header, SGE_OFFSET};
 use zerocopy::FromZeros;
 
+use crate::dma::RawDma;
 use crate::error::require;
-use crate::{CompletionFlags, Dma, Error, Page, Result, Sge, Status, lock};
+use crate::{CompletionFlags, Error, Page, Result, Sge, Status, lock};
 
 /// How many entries ahead of the one being written the cache is filled.
 const WRITE_AHEAD: u32 = 8;
@@ -92,7 +93,7 @@ impl Doorbell {
 /// The doorbells of a queue pair or shared receive queue.
 pub(crate) struct Doorbells {
     pub(crate) page: Page,
-    pub(crate) shadow: Option<Dma>,
+    pub(crate) shadow: Option<RawDma>,
 }
 
 impl Doorbells {
@@ -136,7 +137,7 @@ pub(crate) struct Head {
 }
 
 pub(crate) struct WorkQueue {
-    pub(crate) ring: Dma,
+    pub(crate) ring: RawDma,
     pub(crate) entry_size: usize,
     pub(crate) slots: u32,
     /// How many entries may be outstanding: fewer than `slots`.
@@ -145,7 +146,7 @@ pub(crate) struct WorkQueue {
 }
 
 impl WorkQueue {
-    pub(crate) fn new(ring: Dma, sges: u64, depth: u64) -> Self {
+    pub(crate) fn new(ring: RawDma, sges: u64, depth: u64) -> Self {
         let entry_size = SGE_OFFSET + 16 * sges as usize;
         let slots = (ring.size() / entry_size) as u32;
         Self {
@@ -198,7 +199,7 @@ pub(crate) struct Outstanding<'a> {
 
 impl<'a> Outstanding<'a> {
     /// The ring, and each entry's offset in it.
-    pub(crate) fn newest_first(self) -> impl Iterator<Item = (&'a Dma, usize)> {
+    pub(crate) fn newest_first(self) -> impl Iterator<Item = (&'a RawDma, usize)> {
         let Self { queue, tail, head } = self;
         let slots = (tail..tail + queue.distance(tail, head)).rev();
         slots.map(move |slot| {
@@ -250,7 +251,7 @@ impl Draft<'_> {
 
 /// Writes a scatter list at `offset`, if it fits in `room` bytes, and gives its length.
 #[inline]
-pub(crate) fn write_sges(ring: &Dma, offset: usize, room: usize, sges: &[Sge]) -> Result<u8> {
+pub(crate) fn write_sges(ring: &RawDma, offset: usize, room: usize, sges: &[Sge]) -> Result<u8> {
     require(sges.len() <= room / 16, "too many scatter entries")?;
     for (index, sge) in sges.iter().enumerate() {
         let entry = ehca_mmio::work::Sge {

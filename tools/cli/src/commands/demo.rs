@@ -89,16 +89,15 @@ fn write(a: &Side, b: &Side) -> Result<()> {
 fn read(a: &Side, b: &Side) -> Result<()> {
     let (data, page) = (pattern(2), b.qp.page());
     b.buffer.write(0, &data);
-    page.set(qpedx_hcr::OFFSET, qpedx_hcr::HOLD_READS, 1)?;
+    page.set_field(qpedx_hcr::Value::HOLD_READS, 1)?;
     a.qp.post(Work::read(a.buffer.sge(..), b.buffer.remote(0)))?;
-    let arrived =
-        || Ok((page.get(qpedx_hcr::OFFSET, qpedx_hcr::SLOTS_WAITING)? != 0).then_some(()));
+    let arrived = || Ok((page.field(qpedx_hcr::Value::SLOTS_WAITING)? != 0).then_some(()));
     (b.context.wait_until(Duration::from_secs(60), arrived)?).context("the read never arrived")?;
     let held = page.load(qpedx_rrva0::OFFSET)?;
     ensure!(held == b.buffer.address(), "slot 0 holds another address");
     let registers = describe_registers(&b.qp)?;
 
-    page.set(qpedx_hcr::OFFSET, qpedx_hcr::HOLD_READS, 0)?;
+    page.set_field(qpedx_hcr::Value::HOLD_READS, 0)?;
     a.cq.wait()?.ok()?;
     ensure!(a.buffer.to_vec(..) == data, "the read's bytes differ");
     print(format_args!("RDMA read   {MEBIBYTE:>7} bytes  verified"))?;

@@ -56,6 +56,21 @@ pub trait Link: Send + Sync + 'static {
 
     /// Lets the adapter reach this process's ordinary memory, and gives the DMA address of the
     /// process's address 0. After one success the driver does not call it again.
+    ///
+    /// # Safety
+    /// The adapter can then write to any byte of the process. For as long as the link lasts, whatever is
+    /// given to the adapter must name ordinary memory only where no Rust reference forbids that access. This
+    /// covers hypercalls, registers and queue entries, though the functions that pass them are safe.
+    unsafe fn expose_process(&self) -> io::Result<u64> {
+        #[expect(
+            deprecated,
+            reason = "links that were written for it implement only that"
+        )]
+        self.map_process()
+    }
+
+    /// The same as [`Self::expose_process`], which calls it by default.
+    #[deprecated(note = "it lets safe code write anywhere in the process; call `expose_process`")]
     fn map_process(&self) -> io::Result<u64> {
         let message = "this link cannot reach ordinary memory";
         Err(io::Error::new(io::ErrorKind::Unsupported, message))

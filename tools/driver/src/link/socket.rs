@@ -79,7 +79,8 @@ impl Link for SocketLink {
     }
 
     fn map_process(&self) -> io::Result<u64> {
-        self.client.map_process(PROCESS_BASE, PROCESS_SIZE, 0)?;
+        // SAFETY: `Link::expose_process` has the same contract. A direct call is deprecated for lacking it.
+        unsafe { self.client.expose_process(PROCESS_BASE, PROCESS_SIZE, 0) }?;
         Ok(PROCESS_BASE)
     }
 }

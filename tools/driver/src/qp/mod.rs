@@ -180,7 +180,7 @@ impl Qp {
 
     /// Why it is in the error state.
     pub fn error_cause(&self) -> Result<ErrorCause> {
-        let cause = self.page().get(qpx_aer::OFFSET, qpx_aer::CAUSE)?;
+        let cause = self.page().field(qpx_aer::Value::CAUSE)?;
         Ok(ErrorCause(cause as u8))
     }
 

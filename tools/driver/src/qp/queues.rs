@@ -14,6 +14,7 @@ use crate::dma::PAGE;
 use crate::error::require;
 use crate::event::Source;
 use crate::firmware::Resource;
+use crate::page::QP_BLOCKS;
 use crate::work_queue::{Doorbell, Doorbells, Progress, WorkQueue};
 use crate::{Error, Features, Modify, Pd, ReceiveBatch, Result, Sge};
 
@@ -113,7 +114,7 @@ impl Queues {
 
         let number = outputs.r(5) as u32;
         context.shared.events.listen(token, Source::Qp { number });
-        let page = context.firmware().page(outputs.r(10));
+        let page = context.firmware().page(outputs.r(10), QP_BLOCKS);
         let queues = Self {
             resource,
             send,

@@ -55,7 +55,7 @@ impl Qp {
 
     /// Its state, as the adapter has it.
     pub fn state(&self) -> Result<QpState> {
-        let state = self.page().get(qpx_c::OFFSET, qpx_c::STATE)? as u8;
+        let state = self.page().field(qpx_c::Value::STATE)? as u8;
         self.state.store(state, Ordering::Relaxed);
         Ok(QpState(state))
     }

@@ -195,7 +195,7 @@ fn objects_drop_in_any_order_and_leave_nothing() -> Result<()> {
             Rights::all(),
         ))?;
         subnet.settle();
-        let shared = buffer.share(&pd, Rights::empty())?;
+        let shared = buffer.try_share(&pd, Rights::empty())?;
         let block = context.allocate_dma(4096)?;
         let query = [context.handle(), block.address(0), 0, 0, 0, 0, 0, 0, 0];
 

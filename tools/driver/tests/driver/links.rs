@@ -100,10 +100,8 @@ impl Link for Bare {
         let adapter = self.0.adapter().unwrap();
         let mut pages = Vec::new();
         for address in (start.as_ptr() as u64..).step_by(4096).take(length / 4096) {
-            let backing = device::Backing::Process {
-                pid: std::process::id() as i32,
-                address,
-            };
+            // SAFETY: the page is only ever reached as DMA memory.
+            let backing = unsafe { device::Backing::process(std::process::id() as i32, address) };
             pages.push((1 << 50) - address);
             adapter.map((1 << 50) - address, 4096, backing).unwrap();
         }

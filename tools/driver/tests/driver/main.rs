@@ -5,6 +5,7 @@ mod events;
 mod lifecycle;
 mod links;
 mod memory;
+mod safety;
 mod transfers;
 
 use std::time::Duration;

@@ -57,7 +57,7 @@ fn ordinary_memory_can_be_registered() {
 fn a_shared_region_has_its_own_rights_and_outlives_its_parent() {
     let Bench { a, b, .. } = Bench::new().unwrap();
     b.buffer.write(0, b"kept");
-    let shared = b.buffer.share(&b.pd, Rights::REMOTE_READ).unwrap();
+    let shared = b.buffer.try_share(&b.pd, Rights::REMOTE_READ).unwrap();
     drop(b.buffer);
     let piece = a.buffer.sge(..4);
     (a.qp.post_all([

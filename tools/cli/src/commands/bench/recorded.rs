@@ -43,9 +43,10 @@ pub(super) fn beside_unrecorded() -> Result<Contest> {
     let (subnet, sink) = (Subnet::new(), Sink::default());
     subnet.record(sink.clone())?;
     let rig = Rig::on(subnet)?;
-    let (a, b) = rig.pair(&Bench::builder().buffer_size(SIZE))?;
+    let sides = rig.pair(&Bench::builder().buffer_size(SIZE))?;
     let (mut random, mut data) = (fastrand::Rng::with_seed(1), vec![0; SIZE]);
     let ours = Contest::alone(move |length| {
+        let (a, b) = &sides;
         random.fill(&mut data);
         a.buffer.write(0, &data);
         let (start, earlier, mut moved) = (Instant::now(), sink.size(), 0);

@@ -1,4 +1,4 @@
-//! Memory that both the driver and the adapter reach. All pointer arithmetic is here.
+//! A link's memory, divided into blocks.
 
 use std::any::Any;
 use std::io;
@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::racy;
 use crate::{Link, lock};
 
 pub(crate) const PAGE: usize = ehca_mmio::PAGE_SIZE as usize;
@@ -85,14 +86,14 @@ fn block_size(length: usize) -> usize {
 
 impl Pool {
     /// Zeroed bytes, aligned to their size or to a page, whichever is less.
-    pub(crate) fn allocate(self: &Arc<Self>, link: &dyn Link, length: usize) -> io::Result<Dma> {
+    pub(crate) fn allocate(self: &Arc<Self>, link: &dyn Link, length: usize) -> io::Result<RawDma> {
         let block = if length > LARGEST_POOLED {
             chunk(link, length)?
         } else {
             lock(&self.0).take(link, block_size(length))?
         };
         assert!(block.offset + length <= block.memory.length);
-        Ok(Dma {
+        Ok(RawDma {
             // SAFETY: the offset was just checked to lie within the memory.
             start: unsafe { block.memory.start.add(block.offset) },
             length,
@@ -134,10 +135,12 @@ impl PoolState {
     }
 }
 
-/// Unregistered DMA memory, for rings and for the blocks of raw hypercalls.
+/// A block of DMA memory that no caller of the driver can reach.
 ///
-/// Its methods panic on an offset out of range, as slices do.
-pub struct Dma {
+/// Its copies are plain ones, which the data path needs. So whoever holds it keeps them apart, by a
+/// queue's lock among threads and by a ring's valid bits and totals from the adapter. Its methods panic on
+/// an offset out of range, as slices do.
+pub(crate) struct RawDma {
     start: NonNull<u8>,
     length: usize,
     block: Block,
@@ -145,24 +148,19 @@ pub struct Dma {
 }
 
 // SAFETY: `start` points into `block`, which is Send.
-unsafe impl Send for Dma {}
+unsafe impl Send for RawDma {}
 // SAFETY: `start` points into `block`, which is Sync.
-unsafe impl Sync for Dma {}
+unsafe impl Sync for RawDma {}
 
-impl Dma {
-    /// Zeroed memory straight from a link, for a caller that is its own driver.
-    pub fn new(link: &dyn Link, length: usize) -> io::Result<Self> {
-        Arc::<Pool>::default().allocate(link, length)
-    }
-
+impl RawDma {
     /// The size in bytes.
     #[inline]
-    pub fn size(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         self.length
     }
 
     /// The DMA address of the byte at `offset`.
-    pub fn address(&self, offset: usize) -> u64 {
+    pub(crate) fn address(&self, offset: usize) -> u64 {
         assert!(offset <= self.length, "offset {offset} is out of range");
         let offset = self.block.offset + offset;
         match &self.block.memory.addresses {
@@ -173,7 +171,7 @@ impl Dma {
 
     /// Copies bytes out.
     #[inline]
-    pub fn read(&self, offset: usize, data: &mut [u8]) {
+    pub(crate) fn read(&self, offset: usize, data: &mut [u8]) {
         let from = self.pointer(offset, data.len());
         // SAFETY: `pointer` checked the range.
         unsafe { from.copy_to(data.as_mut_ptr(), data.len()) }
@@ -181,7 +179,7 @@ impl Dma {
 
     /// Copies bytes in.
     #[inline]
-    pub fn write(&self, offset: usize, data: &[u8]) {
+    pub(crate) fn write(&self, offset: usize, data: &[u8]) {
         let to = self.pointer(offset, data.len());
         // SAFETY: `pointer` checked the range.
         unsafe { to.copy_from(data.as_ptr(), data.len()) }
@@ -189,7 +187,7 @@ impl Dma {
 
     /// Copies out a structure, such as one of `ehca-mmio`'s.
     #[inline]
-    pub fn get<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
+    pub(crate) fn get<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
         let mut value = T::new_zeroed();
         self.read(offset, value.as_mut_bytes());
         value
@@ -197,7 +195,7 @@ impl Dma {
 
     /// Copies in a structure.
     #[inline]
-    pub fn put<T: IntoBytes + Immutable>(&self, offset: usize, value: &T) {
+    pub(crate) fn put<T: IntoBytes + Immutable>(&self, offset: usize, value: &T) {
         self.write(offset, value.as_bytes());
     }
 
@@ -225,13 +223,7 @@ impl Dma {
 
     pub(crate) fn fill(&self, byte: u8) {
         // SAFETY: this is exactly the block's range.
-        unsafe { self.start.write_bytes(byte, self.length) }
-    }
-
-    pub(crate) fn copy_from(&self, to: usize, source: &Self, from: usize, length: usize) {
-        let (to, from) = (self.pointer(to, length), source.pointer(from, length));
-        // SAFETY: `pointer` checked both ranges.
-        unsafe { to.copy_from(from, length) }
+        unsafe { racy::fill(self.start.as_ptr(), byte, self.length) }
     }
 
     pub(crate) fn is_one_run(&self) -> bool {
@@ -264,7 +256,7 @@ impl Dma {
     }
 }
 
-impl Drop for Dma {
+impl Drop for RawDma {
     fn drop(&mut self) {
         // Memory that the adapter may still read is not even cleared.
         if self.length <= LARGEST_POOLED && !lock(&self.pool.0).reuse_is_unsafe {
