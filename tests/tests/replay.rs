@@ -252,3 +252,33 @@ fn a_stalled_file_holds_the_subnet_up_only_when_the_queue_is_full() {
     assert_eq!(written.into_inner(), 40);
     subnet.end_recording().unwrap();
 }
+
+#[test]
+fn a_device_may_finish_early_what_a_busy_step_left() {
+    // The first step sends all 512 packets, and leaves the ACK and the completion to the second.
+    let file = record(|subnet| {
+        let open = || Context::attach(subnet);
+        let builder = Bench::builder().mtu(Mtu::BYTES_256).buffer_size(512 * 256);
+        let (a, b) = builder.pair(&open()?, &open()?)?;
+        a.qp.post(Work::write(a.buffer.sge(..), b.buffer.remote(0)))?;
+        assert!(subnet.step(subnet.now()).busy);
+        a.context.link().load(Bar::Control, 0)?;
+        a.cq.wait()?.ok().map(drop)
+    });
+    let mut replay = Replay::open(Cursor::new(file)).unwrap();
+    let counters = |replay: &Replay| {
+        replay
+            .subnet()
+            .status()
+            .adapters
+            .first()
+            .map(|it| it.counters)
+    };
+    while counters(&replay).is_none_or(|it| it.packets_sent == 0) {
+        replay.next_event().unwrap().unwrap();
+    }
+    assert_eq!(counters(&replay).unwrap().completions, 0);
+    replay.subnet().settle();
+    assert_eq!(counters(&replay).unwrap().completions, 1);
+    replay.finish().unwrap();
+}
