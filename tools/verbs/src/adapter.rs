@@ -26,6 +26,7 @@ pub(crate) struct Adapter {
     pub(crate) driver: ehca_driver::Context,
     pub(crate) limits: HcaBlock,
     pub(crate) contexts: Mutex<Vec<Arc<Context>>>,
+    pub(crate) cm: crate::rdma_cm::Slot,
     link: Arc<SocketLink>,
     state: AtomicU8,
 }
@@ -58,14 +59,20 @@ impl Adapter {
             "EHCA_DIR is not set: pass on the environment that `ehca exec` gives",
         ))?;
         let link = Arc::new(SocketLink::connect(any_socket(directory))?);
-        let driver = ehca_driver::Context::open_shared(link.clone(), Options::default())?;
+        let options = Options::default().qp1_receives(crate::rdma_cm::Slot::QP1_RECEIVES);
+        let driver = ehca_driver::Context::open_shared(link.clone(), options)?;
         Ok(Self {
             limits: driver.query_adapter()?,
             driver,
             contexts: Mutex::default(),
+            cm: Default::default(),
             link,
             state: ALIVE.into(),
         })
+    }
+
+    pub(crate) fn client(&self) -> &ehca_driver::device::vfio_user::Client {
+        self.link.client()
     }
 
     /// Whether this process may use the adapter's objects, if only to free them.
@@ -94,7 +101,10 @@ impl Adapter {
         };
         loop {
             match self.driver.next_event() {
-                Ok(Some(event)) => (lock(&self.contexts).iter()).for_each(|c| c.dispatch(event)),
+                Ok(Some(event)) => {
+                    self.cm.notice(event);
+                    (lock(&self.contexts).iter()).for_each(|c| c.dispatch(event));
+                }
                 Ok(None) => {
                     let hang_up = PollFd::new(&self.link, PollFlags::RDHUP);
                     let mut watched = [hang_up, PollFd::new(&interrupt, PollFlags::IN)];
@@ -112,6 +122,7 @@ impl Adapter {
         let contexts = lock(&self.contexts);
         self.state.store(LOST, Ordering::Relaxed);
         contexts.iter().for_each(|context| context.fail());
+        self.cm.wake();
     }
 }
 
@@ -142,7 +153,7 @@ extern "C" fn disown() {
 }
 
 /// The program's signals must go to the program's threads.
-fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+pub(crate) fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises the one set, and `pthread_sigmask` the other.
     unsafe {

@@ -2,7 +2,7 @@
 //!
 //! It defines every function of libibverbs that takes a device, a context or an object, so the real
 //! library never sees our structures. A process gets one adapter, `ehca0`, which all its contexts
-//! share. RDMA CM and management datagrams are left out.
+//! share. It also shows the device in `/sys` and `/dev`, and serves RDMA CM under the stock librdmacm.
 //!
 //! # Safety
 //! Callers are C programs, bound by the manual pages of libibverbs. An argument that those require
@@ -11,6 +11,7 @@
 mod abi;
 mod adapter;
 mod address;
+mod cm;
 mod context;
 mod cq;
 mod cq_ex;
@@ -23,6 +24,7 @@ mod memory;
 mod notices;
 mod qp;
 mod query;
+mod rdma_cm;
 mod srq;
 mod unsupported;
 

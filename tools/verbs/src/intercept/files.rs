@@ -87,7 +87,10 @@ fn open_ours(at: c_int, path: &[u8], flags: c_int) -> Option<c_int> {
         Some(or_minus_one("open", || Ok(make()?.into_raw_fd())))
     };
     let refuse = |errno, reason: &'static str| give(&|| Err(Error::new(errno, reason)));
-    if is_node(VERBS_NODE) || is_node(CM_NODE) {
+    if is_node(CM_NODE) {
+        return give(&|| crate::rdma_cm::open(flags));
+    }
+    if is_node(VERBS_NODE) {
         let reason = "the device takes no commands of the kernel's, only calls to libibverbs.so.1";
         return refuse(libc::ENODEV, reason);
     }

@@ -5,6 +5,7 @@
 //! `fork` and inside allocators. So a call that does not concern us takes no lock and allocates
 //! nothing. Many are cancellation points, so no frame holds a destructor while libc's function runs.
 
+mod descriptors;
 mod files;
 mod paths;
 mod tree;

@@ -1,0 +1,297 @@
+//! All connections: what their owners can ask for, and what time does to them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use ehca_driver::Transport;
+
+use super::connection::{Connection, PATIENCE, State, Terms};
+use crate::cm::event::{Event, EventKind, Parameters};
+use crate::cm::host::{Host, Refusal, Result, Route, require};
+use crate::cm::timers::Timers;
+use crate::cm::wire::communication::*;
+use crate::cm::wire::{Mad, PathRecord};
+
+const TOO_LONG: Refusal = Refusal(libc::EINVAL, "the private data is too long");
+const WRONG_STATE: Refusal = Refusal(libc::EINVAL, "the connection is not in a state for that");
+/// Longer than a retry interval, so that a peer's repeat finds us, or our farewell.
+const TIME_WAIT: Duration = Duration::from_secs(2);
+/// How long a connection is remembered after that, which covers all of a peer's retries.
+const LINGER: Duration = Duration::from_secs(70);
+/// The most that are remembered once their owners have gone.
+const MOST_ORPHANS: usize = 8192;
+
+#[derive(Default)]
+pub(in crate::cm) struct Connections {
+    /// By our communication ID.
+    pub(super) all: BTreeMap<u32, Connection>,
+    /// Those that a peer has asked for, by its LID and its communication ID.
+    pub(super) by_peer: BTreeMap<(u16, u32), u32>,
+    pub(super) timers: Timers<u32>,
+    /// Oldest first. Some may have been forgotten already.
+    orphans: VecDeque<u32>,
+    /// For the owners, by their ids.
+    pub(in crate::cm) events: VecDeque<(u32, Event)>,
+}
+
+impl Connections {
+    /// Random, since a LID passes from one process to the next and a peer may know both.
+    pub(super) fn unused_id(&self, host: &mut impl Host) -> u32 {
+        let mut candidates = (host.random()..=u32::MAX).chain(1..);
+        (candidates.find(|id| *id != 0 && !self.all.contains_key(id)))
+            .expect("there are fewer than 2^32")
+    }
+
+    /// Starts a connection along `path`, or for datagrams a search for the service.
+    pub(in crate::cm) fn connect(
+        &mut self,
+        host: &mut impl Host,
+        (owner, transport): (u32, Transport),
+        (route, path): (Route, &PathRecord),
+        own: &Parameters,
+    ) -> Result<u32> {
+        let id = self.unused_id(host);
+        let mut connection =
+            Connection::new(owner, State::Closed, Ids::new(id, 0), route, Some(path));
+        let (state, request) = if transport == Transport::Ud {
+            let mut request = SidrReq::new(path, &own.private_data).ok_or(TOO_LONG)?;
+            request.request_id.set(id);
+            (State::SidrReqSent, request.into_mad(connection.transaction))
+        } else {
+            let psn = host.random() & 0xff_ffff;
+            let mut request = Req::new(path, transport, own, psn, PATIENCE).ok_or(TOO_LONG)?;
+            (request.local_id, request.guid) = (id.into(), host.guid().into());
+            connection.terms = Terms {
+                local_qp: own.qp,
+                receive_psn: psn,
+                responder_resources: own.responder_resources,
+                initiator_depth: own.initiator_depth,
+                retry_count: own.retry_count.min(7),
+                ..Terms::default()
+            };
+            (State::ReqSent, request.into_mad(connection.transaction))
+        };
+        self.all.insert(id, connection);
+        self.enter(host, id, state, Some(request));
+        Ok(id)
+    }
+
+    fn get(&mut self, id: u32) -> Result<&mut Connection> {
+        self.all.get_mut(&id).ok_or(WRONG_STATE)
+    }
+
+    pub(in crate::cm) fn accept(
+        &mut self,
+        host: &mut impl Host,
+        id: u32,
+        own: &Parameters,
+    ) -> Result<()> {
+        let connection = self.get(id)?;
+        let (state, answer) = match connection.state {
+            State::SidrReqReceived => {
+                let answer = connection
+                    .sidr_rep(status::SUCCESS)
+                    .carrying(own)
+                    .ok_or(TOO_LONG)?;
+                (State::TimeWait, answer.into_mad(connection.transaction))
+            }
+            State::ReqReceived => {
+                let terms = &mut connection.terms;
+                let answer = Rep::new(connection.ids, host.guid(), own, terms.receive_psn)
+                    .ok_or(TOO_LONG)?;
+                terms.local_qp = own.qp;
+                terms.responder_resources = own.responder_resources;
+                terms.initiator_depth = own.initiator_depth;
+                (State::RepSent, answer.into_mad(connection.transaction))
+            }
+            _ => return Err(WRONG_STATE),
+        };
+        self.enter(host, id, state, Some(answer));
+        Ok(())
+    }
+
+    /// Tells the passive side that our queue pair is ready.
+    pub(in crate::cm) fn establish(&mut self, host: &mut impl Host, id: u32) -> Result<()> {
+        let connection = self.get(id)?;
+        require(connection.state == State::RepReceived, WRONG_STATE.1)?;
+        let ready = Rtu::new(connection.ids).into_mad(connection.transaction);
+        self.enter(host, id, State::Established, Some(ready));
+        Ok(())
+    }
+
+    /// Data has arrived, which stands for an RTU that has not.
+    pub(in crate::cm) fn notify(&mut self, host: &mut impl Host, id: u32) -> Result<()> {
+        match self.get(id)?.state {
+            State::RepSent => self.enter(host, id, State::Established, None),
+            State::Established => return Err(Refusal(libc::EISCONN, "it is established already")),
+            _ => return Err(WRONG_STATE),
+        }
+        self.tell(id, Event::new(EventKind::Established));
+        Ok(())
+    }
+
+    pub(in crate::cm) fn reject(
+        &mut self,
+        host: &mut impl Host,
+        id: u32,
+        reason: u16,
+        data: &[u8],
+    ) -> Result<()> {
+        let connection = self.get(id)?;
+        let answer = if connection.state == State::SidrReqReceived {
+            let own = Parameters {
+                private_data: data.into(),
+                ..Parameters::default()
+            };
+            let answer = connection.sidr_rep(status::REJECTED).carrying(&own);
+            answer.ok_or(TOO_LONG)?.into_mad(connection.transaction)
+        } else {
+            let answer = connection.rej(reason).ok_or(WRONG_STATE)?.carrying(data);
+            answer.ok_or(TOO_LONG)?.into_mad(connection.transaction)
+        };
+        self.enter(host, id, State::TimeWait, Some(answer));
+        Ok(())
+    }
+
+    /// Asks to disconnect, or agrees to. In any other state it does nothing, as in Linux.
+    pub(in crate::cm) fn disconnect(&mut self, host: &mut impl Host, id: u32) {
+        if self
+            .all
+            .get(&id)
+            .is_some_and(|it| matches!(it.state, State::Established | State::DreqReceived))
+        {
+            self.end(host, id);
+        }
+    }
+
+    fn end(&mut self, host: &mut impl Host, id: u32) {
+        let connection = &self.all[&id];
+        let next = match connection.state {
+            State::DreqSent | State::TimeWait | State::Closed => return,
+            State::Established => State::DreqSent,
+            _ => State::TimeWait,
+        };
+        self.enter(host, id, next, connection.farewell(host.guid()));
+    }
+
+    /// The owner has gone. The connection is ended, and kept for as long as the peer may need it.
+    pub(in crate::cm) fn abandon(&mut self, host: &mut impl Host, id: u32) {
+        let Some(connection) = self.all.get_mut(&id) else {
+            return;
+        };
+        connection.owner = None;
+        match connection.state {
+            State::Closed => self.enter(host, id, State::Closed, None),
+            _ => self.end(host, id),
+        }
+        self.orphans.push_back(id);
+        if self.orphans.len() > MOST_ORPHANS
+            && let Some(oldest) = self.orphans.pop_front()
+        {
+            self.forget(host, oldest);
+        }
+    }
+
+    fn forget(&mut self, host: &mut impl Host, id: u32) {
+        if let Some((_, gone)) = self
+            .all
+            .extract_if(id..=id, |_, it| it.owner.is_none())
+            .next()
+        {
+            self.timers.cancel(id);
+            self.by_peer
+                .remove(&(gone.route.lid, gone.ids.remote.get()));
+            if gone.bequeathed.is_some() {
+                host.bequeath(id, None);
+            }
+        }
+    }
+
+    /// The terms so far, and whether they are complete enough to connect a queue pair.
+    pub(in crate::cm) fn terms(&self, id: u32) -> Option<(Terms, bool)> {
+        use State::{Established, RepReceived, RepSent, ReqReceived};
+        let connection = self.all.get(&id)?;
+        let agreed = matches!(
+            connection.state,
+            ReqReceived | RepSent | RepReceived | Established
+        );
+        Some((connection.terms, agreed))
+    }
+
+    /// Every change of state goes through here, which keeps the timer and the farewell in step.
+    pub(super) fn enter(
+        &mut self,
+        host: &mut impl Host,
+        id: u32,
+        state: State,
+        message: Option<Mad>,
+    ) {
+        let Some(connection) = self.all.get_mut(&id) else {
+            return;
+        };
+        connection.state = state;
+        connection.retries_left = connection.patience.retries;
+        if state != State::Closed {
+            connection.sent = message;
+        }
+        let wait = match state {
+            State::ReqSent | State::RepSent | State::DreqSent | State::SidrReqSent => {
+                Some(connection.retry_interval())
+            }
+            State::TimeWait => Some(TIME_WAIT),
+            State::Closed if connection.owner.is_none() => Some(LINGER),
+            _ => None,
+        };
+        match wait {
+            Some(wait) => self.timers.set(id, host.now() + wait),
+            None => self.timers.cancel(id),
+        }
+        let farewell = connection.farewell(host.guid());
+        if farewell != connection.bequeathed {
+            host.bequeath(id, farewell.as_ref().map(|it| (connection.route, it)));
+            connection.bequeathed = farewell;
+        }
+        if let Some(message) = &message {
+            host.send(connection.route, message);
+        }
+    }
+
+    pub(super) fn tell(&mut self, id: u32, event: Event) {
+        if let Some(owner) = self.all.get(&id).and_then(|connection| connection.owner) {
+            self.events.push_back((owner, event));
+        }
+    }
+
+    pub(in crate::cm) fn next_deadline(&self) -> Option<Duration> {
+        self.timers.next_deadline()
+    }
+
+    pub(in crate::cm) fn expire(&mut self, host: &mut impl Host) {
+        let now = host.now();
+        while let Some(id) = self.timers.take_due(now) {
+            let Some(connection) = self.all.get_mut(&id) else {
+                continue;
+            };
+            match (connection.state, &connection.sent) {
+                (State::Closed, _) => self.forget(host, id),
+                (State::TimeWait, _) => {
+                    self.enter(host, id, State::Closed, None);
+                    self.tell(id, Event::new(EventKind::TimeWaitExit));
+                }
+                (_, Some(message)) if connection.retries_left > 0 => {
+                    connection.retries_left -= 1;
+                    host.send(connection.route, message);
+                    self.timers.set(id, now + connection.retry_interval());
+                }
+                (State::DreqSent, _) => {
+                    self.enter(host, id, State::TimeWait, None);
+                    self.tell(id, Event::failure(EventKind::Disconnected, libc::ETIMEDOUT));
+                }
+                _ => {
+                    self.end(host, id);
+                    self.tell(id, Event::failure(EventKind::Unreachable, libc::ETIMEDOUT));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! What the connection manager needs from its surroundings.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ehca_driver::Gid;
+use ehca_driver::device::vfio_user::directory::{Binding, Location, Service};
+
+use super::wire::Mad;
+
+pub(crate) type Result<T> = std::result::Result<T, Refusal>;
+
+/// An errno, and the reason for the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Refusal(pub(crate) i32, pub(crate) &'static str);
+
+pub(super) fn require(condition: bool, rule: &'static str) -> Result<()> {
+    condition.then_some(()).ok_or(Refusal(libc::EINVAL, rule))
+}
+
+/// One of the adapter's ports.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Port {
+    pub(crate) number: u8,
+    pub(crate) gid: Gid,
+    pub(crate) lid: u16,
+    pub(crate) manager_lid: u16,
+    pub(crate) pkeys: [u16; 16],
+}
+
+impl Port {
+    /// Where the table has this partition, as a full member or a limited one.
+    pub(crate) fn pkey_index(&self, pkey: u16) -> Option<u16> {
+        let matches = |own: &u16| own & 0x7fff != 0 && (own ^ pkey) & 0x7fff == 0;
+        self.pkeys.iter().position(matches).map(|it| it as u16)
+    }
+
+    pub(super) fn route_to(&self, lid: u16, pkey: u16) -> Route {
+        Route {
+            port: self.number,
+            lid,
+            qp: 1,
+            pkey_index: self.pkey_index(pkey).unwrap_or(0),
+        }
+    }
+}
+
+/// Where a management datagram goes, or where it came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    /// Ours.
+    pub(crate) port: u8,
+    pub(crate) lid: u16,
+    pub(crate) qp: u32,
+    pub(crate) pkey_index: u16,
+}
+
+/// A multicast group that has been joined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Group {
+    pub(crate) gid: Gid,
+    pub(crate) lid: u16,
+    pub(crate) qkey: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IpoibDestination {
+    Group(Group),
+    Neighbour { lid: u16, qp: u32 },
+}
+
+/// Sending never fails, since any datagram may be lost.
+pub(crate) trait Host {
+    fn now(&self) -> Duration;
+    fn random(&mut self) -> u32;
+    fn guid(&self) -> u64;
+    fn port(&mut self, number: u8) -> Result<Port>;
+
+    /// Sends from QP1.
+    fn send(&mut self, to: Route, datagram: &Mad);
+    /// Sets or withdraws what is sent for a connection if this process ends.
+    fn bequeath(&mut self, connection: u32, farewell: Option<(Route, &Mad)>);
+
+    /// Whether this machine has the address.
+    fn is_local(&self, address: SocketAddr) -> bool;
+    fn may_bind_low_ports(&self) -> bool;
+    /// Takes a port among all of the subnet's host programs, and gives its number.
+    fn bind(&mut self, id: u32, binding: Binding) -> Result<u16>;
+    fn release(&mut self, id: u32);
+    fn find_listener(&mut self, service: Service) -> Option<Location>;
+
+    /// Receives an IPoIB group's packets on port 1, and gives the number of the queue pair that does.
+    fn attach_ipoib(&mut self, group: Group) -> Result<u32>;
+    fn send_ipoib(&mut self, to: IpoibDestination, packet: &[u8]);
+}

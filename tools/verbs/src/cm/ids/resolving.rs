@@ -1,0 +1,216 @@
+//! From a destination's address to its GID, and from there to a path.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use ehca_driver::Gid;
+use ehca_driver::device::vfio_user::directory::Location;
+
+use super::identifier::{Id, State};
+use super::manager::Manager;
+use crate::cm::address::{Address, IbAddress};
+use crate::cm::event::{Event, EventKind};
+use crate::cm::host::{Host, Port, Result, require};
+use crate::cm::neighbours;
+use crate::cm::queries::Purpose;
+use crate::cm::wire::{Mad, PathRecord};
+
+/// Programs choose timeouts for hardware, and an emulated peer may be far slower.
+const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Id {
+    /// Where a request for a destination on this machine goes now. With no listener it goes to our own
+    /// port, which rejects it.
+    pub(super) fn listener(&self, host: &mut impl Host, port: &Port) -> Location {
+        let service = self
+            .destination
+            .map(|destination| destination.service(self.space));
+        let found = service.and_then(|service| host.find_listener(service));
+        found.unwrap_or(Location {
+            gid: port.gid,
+            lid: port.lid,
+        })
+    }
+
+    /// Points the path at the process that listens now.
+    pub(super) fn follow_listener(&mut self, host: &mut impl Host) {
+        if let (true, Some(port), Some(mut path)) = (self.seeks_listener, self.port, self.path) {
+            let Location { gid, lid } = self.listener(host, &port);
+            (path.destination_gid, path.dlid) = (gid, lid.into());
+            (self.destination_gid, self.path) = (gid, Some(path));
+        }
+    }
+
+    /// Chooses the source address, and keeps its port.
+    fn set_source(&mut self, mut address: SocketAddr) {
+        address.set_port(self.source.map_or(0, |it| it.port()));
+        self.source = Some(Address::Ip(address));
+    }
+}
+
+impl Manager {
+    pub(crate) fn resolve_address(
+        &mut self,
+        host: &mut impl Host,
+        number: u32,
+        (source, destination): (Option<Address>, Address),
+        patience: Duration,
+    ) -> Result<()> {
+        if self.ids.get(number)?.state == State::Idle {
+            self.bind(host, number, source.unwrap_or(destination.unspecified()))?;
+        }
+        let is_local = match destination {
+            Address::Ip(address) => self.is_local(host, address),
+            Address::Ib(_) => destination.is_wildcard(),
+        };
+        let id = self.ids.get(number)?;
+        id.require(State::Bound, "the id is in use already")?;
+        let source = id.source.unwrap_or(destination);
+        require(
+            source.family() == destination.family(),
+            "the two addresses are of different families",
+        )?;
+        if id.port.is_none() {
+            id.use_port(host.port(neighbours::PORT)?);
+        }
+        let port = id.require_port()?;
+        (id.destination, id.seeks_listener) = (Some(destination), is_local);
+
+        let gid = match (source, destination) {
+            (_, Address::Ip(target)) if !is_local && !target.ip().is_multicast() => {
+                id.set_source((self.neighbours.source_for(target.ip(), host.guid()), 0).into());
+                let patience = patience.max(LEAST_PATIENCE);
+                (self.neighbours).search(host, &mut self.queries, number, target.ip(), patience)?;
+                id.state = State::ResolvingAddress;
+                return Ok(());
+            }
+            (_, Address::Ip(target)) => {
+                if source.host().is_unspecified() {
+                    let is_usable = is_local && !target.ip().is_unspecified();
+                    id.set_source(if is_usable {
+                        target
+                    } else {
+                        (loopback(target.ip()), 0).into()
+                    });
+                }
+                destination.mgid(id.space, id.pkey)
+            }
+            (Address::Ib(own), Address::Ib(target)) => {
+                id.source = Some(Address::Ib(IbAddress {
+                    gid: port.gid,
+                    pkey: id.pkey,
+                    ..own
+                }));
+                target.gid
+            }
+            (Address::Ip(_), Address::Ib(target)) => target.gid,
+        };
+        let gid = if is_local {
+            id.listener(host, &port).gid
+        } else {
+            gid
+        };
+        self.found(number, Some(gid));
+        Ok(())
+    }
+
+    pub(super) fn found(&mut self, number: u32, gid: Option<Gid>) {
+        let Ok(id) = self.ids.get(number) else {
+            return;
+        };
+        id.destination_gid = gid.unwrap_or_default();
+        let (state, event) = match gid {
+            Some(_) => (
+                State::AddressResolved,
+                Event::new(EventKind::AddressResolved),
+            ),
+            None => {
+                let target = id
+                    .destination
+                    .map(|it| it.host().to_string())
+                    .unwrap_or_default();
+                log::info!(
+                    "{target} is not an address of this machine, and no guest's IPoIB answers to it"
+                );
+                (
+                    State::Bound,
+                    Event::failure(EventKind::AddressError, libc::ETIMEDOUT),
+                )
+            }
+        };
+        id.state = state;
+        self.events.push_back((number, event));
+    }
+
+    pub(crate) fn resolve_route(
+        &mut self,
+        host: &mut impl Host,
+        number: u32,
+        patience: Duration,
+    ) -> Result<()> {
+        let id = self.ids.get(number)?;
+        id.require(State::AddressResolved, "the address must be resolved first")?;
+        let port = id.require_port()?;
+        // A listener may leave at any moment, and one switch gives every port of this machine the
+        // same path. So we ask for the way to our own port, and point it at the listener afterwards.
+        let gids = [
+            port.gid,
+            if id.seeks_listener {
+                port.gid
+            } else {
+                id.destination_gid
+            },
+        ];
+        let query = PathRecord::query(
+            gids,
+            id.pkey,
+            id.destination_service_id(),
+            id.type_of_service,
+        );
+        (self.queries).ask(
+            host,
+            &port,
+            Purpose::Route(number),
+            query,
+            patience.max(LEAST_PATIENCE),
+        );
+        id.state = State::ResolvingRoute;
+        Ok(())
+    }
+
+    pub(super) fn routed(&mut self, host: &mut impl Host, number: u32, reply: Result<Mad>) {
+        let Ok(id) = self.ids.get(number) else {
+            return;
+        };
+        let event = match reply {
+            Ok(reply) => {
+                (id.state, id.path) = (State::RouteResolved, Some(reply.record()));
+                id.follow_listener(host);
+                Event::new(EventKind::RouteResolved)
+            }
+            Err(refusal) => {
+                log::info!("no route: {}", refusal.1);
+                id.state = State::AddressResolved;
+                Event::failure(EventKind::RouteError, refusal.0)
+            }
+        };
+        self.events.push_back((number, event));
+    }
+
+    /// Takes a path that the program has found for itself.
+    pub(crate) fn set_path(&mut self, number: u32, path: PathRecord) -> Result<()> {
+        let id = self.ids.get(number)?;
+        id.require(State::AddressResolved, "the address must be resolved first")?;
+        (id.state, id.path, id.seeks_listener) = (State::RouteResolved, Some(path), false);
+        self.events
+            .push_back((number, Event::new(EventKind::RouteResolved)));
+        Ok(())
+    }
+}
+
+fn loopback(like: IpAddr) -> IpAddr {
+    match like {
+        IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+    }
+}

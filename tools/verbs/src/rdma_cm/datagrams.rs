@@ -1,0 +1,103 @@
+//! A UD queue pair with buffers of its own: a QP1, or that of the IPoIB interface.
+
+use std::collections::VecDeque;
+
+use ehca_driver::{Address, Buffer, Completion, GRH_SPACE, Notify, Qp, Result, Work};
+
+/// Past this, datagrams that wait for the send queue are dropped, as a network might drop them.
+const MOST_WAITING: usize = 4096;
+/// Each datagram that we send fits in this.
+const SEND_SIZE: usize = 256;
+
+pub(super) struct Outgoing {
+    pub(super) address: Address,
+    pub(super) qp: u32,
+    pub(super) qkey: u32,
+    pub(super) pkey_index: u16,
+    pub(super) bytes: Vec<u8>,
+}
+
+pub(super) struct DatagramQueue {
+    pub(super) qp: &'static Qp,
+    /// A work request's id is its offset here.
+    buffer: Buffer,
+    receive_size: usize,
+    free_sends: Vec<usize>,
+    waiting: VecDeque<Outgoing>,
+}
+
+impl DatagramQueue {
+    /// Fills the receive queue, for datagrams of up to `longest` bytes.
+    pub(super) fn new(qp: &'static Qp, longest: usize) -> Result<Self> {
+        let (capacity, receive_size) = (qp.capacity(), GRH_SPACE + longest);
+        let sends_end = capacity.send_depth as usize * SEND_SIZE;
+        let end = sends_end + capacity.receive_depth as usize * receive_size;
+        let queue = Self {
+            qp,
+            buffer: qp.pd().allocate(end)?,
+            receive_size,
+            free_sends: (0..sends_end).step_by(SEND_SIZE).collect(),
+            waiting: VecDeque::new(),
+        };
+        let mut receives = qp.receives()?;
+        for offset in (sends_end..end).step_by(receive_size) {
+            receives.push(
+                offset as u64,
+                &[queue.buffer.sge(offset..offset + receive_size)],
+            )?;
+        }
+        receives.submit()?;
+        Ok(queue)
+    }
+
+    pub(super) fn send(&mut self, datagram: Outgoing) -> Result<()> {
+        if self.waiting.len() < MOST_WAITING {
+            self.waiting.push_back(datagram);
+        }
+        self.flush()
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        while let Some(&offset) = self.free_sends.last()
+            && let Some(datagram) = self.waiting.pop_front()
+        {
+            self.buffer.write(offset, &datagram.bytes);
+            let data = self.buffer.sge(offset..offset + datagram.bytes.len());
+            let work = Work::datagram(data, &datagram.address, datagram.qp, datagram.qkey);
+            self.qp
+                .post(work.pkey_index(datagram.pkey_index).id(offset as u64))?;
+            self.free_sends.pop();
+        }
+        Ok(())
+    }
+
+    /// What has arrived. It asks for an event when more does.
+    pub(super) fn receive(&mut self) -> Result<Vec<(Completion, Vec<u8>)>> {
+        let cq = self.qp.send_cq();
+        cq.arm(Notify::Any)?;
+        // One queueful at a time, so that a flood cannot keep the lock from the program.
+        let mut completions = Vec::new();
+        cq.poll_each(cq.capacity() as usize, |completion| {
+            completions.push(completion)
+        })?;
+        let mut arrived = Vec::new();
+        for completion in completions {
+            let offset = completion.ok()?.id as usize;
+            if !completion.is_receive() {
+                self.free_sends.push(offset);
+                continue;
+            }
+            let length = (completion.length as usize).clamp(GRH_SPACE, self.receive_size);
+            arrived.push((
+                completion,
+                self.buffer.to_vec(offset + GRH_SPACE..offset + length),
+            ));
+            (self.qp).post_receive(
+                completion.id,
+                &[self.buffer.sge(offset..offset + self.receive_size)],
+            )?;
+        }
+        self.flush()?;
+        Ok(arrived)
+    }
+}

@@ -1,0 +1,236 @@
+//! The connection manager's surroundings: the adapter's QP1s, the server's directory, and the machine.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use ehca_driver::device::vfio_user::directory::{Binding, Farewell, Location, Request, Service};
+use ehca_driver::{Connection, Path, QP1_QKEY, QpOptions, Transport};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::datagrams::{DatagramQueue, Outgoing};
+use crate::adapter::Adapter;
+use crate::cm::{self, Group, Host, IpoibDestination, Mad, Manager, Port, Refusal, Route};
+
+const LOST: Refusal = Refusal(libc::EIO, "the subnet has gone");
+const IPOIB_PORT: u8 = 1;
+const IPOIB_MTU: usize = 4096;
+const IPOIB_DEPTH: u32 = 31;
+const MULTICAST_QP: u32 = 0xff_ffff;
+
+pub(super) struct Link {
+    adapter: &'static Adapter,
+    /// For each port, with what it last said of itself.
+    qp1s: Vec<(DatagramQueue, Port)>,
+    /// With its Q_Key.
+    ipoib: Option<(DatagramQueue, u32)>,
+    origin: Instant,
+    random: fastrand::Rng,
+}
+
+impl Link {
+    pub(super) fn new(adapter: &'static Adapter) -> ehca_driver::Result<Self> {
+        let driver = &adapter.driver;
+        let open = |port| {
+            Ok((
+                DatagramQueue::new(driver.qp1(port)?, size_of::<Mad>())?,
+                Port::default(),
+            ))
+        };
+        // A forked child would repeat the numbers of a generator that its parent had seeded.
+        let clock = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
+        let seed = u64::from(std::process::id()) << 32 | clock.tv_nsec as u64;
+        Ok(Self {
+            adapter,
+            qp1s: (1..=driver.ports())
+                .map(open)
+                .collect::<ehca_driver::Result<_>>()?,
+            ipoib: None,
+            origin: Instant::now(),
+            random: fastrand::Rng::with_seed(seed),
+        })
+    }
+
+    /// Gives the manager what has arrived.
+    pub(super) fn feed(&mut self, manager: &mut Manager) -> ehca_driver::Result<()> {
+        for port in 1..=self.qp1s.len() {
+            for (completion, bytes) in self.qp1s[port - 1].0.receive()? {
+                let from = Route {
+                    port: port as u8,
+                    lid: completion.source_lid,
+                    qp: completion.source_qp,
+                    pkey_index: completion.pkey_index,
+                };
+                if let Ok(datagram) = Mad::read_from_bytes(&bytes) {
+                    manager.receive(self, from, &datagram);
+                }
+            }
+        }
+        if let Some((queue, _)) = &mut self.ipoib {
+            for (completion, packet) in queue.receive()? {
+                manager.receive_ipoib(self, completion.source_lid, &packet);
+            }
+        }
+        Ok(())
+    }
+
+    fn qp1(&mut self, port: u8) -> cm::Result<&mut (DatagramQueue, Port)> {
+        let found = self.qp1s.get_mut(usize::from(port).wrapping_sub(1));
+        found.ok_or(Refusal(libc::EINVAL, "there is no such port"))
+    }
+
+    /// For a request whose only failure is that the server has gone, which the adapter reports.
+    fn tell_directory(&self, request: &Request) {
+        _ = self.adapter.client().ask_directory::<()>(request);
+    }
+
+    fn open_ipoib(&self, qkey: u32) -> ehca_driver::Result<DatagramQueue> {
+        let driver = &self.adapter.driver;
+        let cq = driver.create_cq(4 * IPOIB_DEPTH)?;
+        let options = QpOptions::default().transport(Transport::Ud);
+        let options = options.send_depth(IPOIB_DEPTH).receive_depth(IPOIB_DEPTH);
+        let qp = driver.create_pd().create_qp(&cq, &cq, &options)?;
+        qp.start_datagrams(&Connection::default().port(IPOIB_PORT).qkey(qkey))?;
+        self.adapter.cm.watch(&cq);
+        // It lasts as long as the adapter, which is never freed.
+        DatagramQueue::new(Box::leak(Box::new(qp)), IPOIB_MTU)
+    }
+}
+
+fn log_loss(outcome: ehca_driver::Result<()>) {
+    if let Err(error) = outcome {
+        log::info!("RDMA CM has lost a datagram: {error}");
+    }
+}
+
+impl Host for Link {
+    fn now(&self) -> Duration {
+        self.origin.elapsed()
+    }
+
+    fn random(&mut self) -> u32 {
+        self.random.u32(..)
+    }
+
+    fn guid(&self) -> u64 {
+        self.adapter.limits.node_guid.get()
+    }
+
+    fn port(&mut self, number: u8) -> cm::Result<Port> {
+        let block = self.adapter.driver.query_port(number).map_err(|_| LOST)?;
+        let port = Port {
+            number,
+            gid: zerocopy::transmute!([block.gid_prefix, block.guid_entries[0]]),
+            lid: block.lid.get() as u16,
+            manager_lid: block.sm_lid.get() as u16,
+            pkeys: block.pkey_entries.map(|pkey| pkey.get()),
+        };
+        self.qp1(number)?.1 = port;
+        Ok(port)
+    }
+
+    fn send(&mut self, to: Route, datagram: &Mad) {
+        let address = self
+            .adapter
+            .driver
+            .create_address(to.port, &Path::to(to.lid));
+        if let Ok((queue, _)) = self.qp1(to.port) {
+            let (qp, pkey_index, bytes) = (to.qp, to.pkey_index, datagram.as_bytes().into());
+            log_loss(address.and_then(|address| {
+                queue.send(Outgoing {
+                    address,
+                    qp,
+                    qkey: QP1_QKEY,
+                    pkey_index,
+                    bytes,
+                })
+            }));
+        }
+    }
+
+    fn bequeath(&mut self, id: u32, farewell: Option<(Route, &Mad)>) {
+        let farewell = farewell.and_then(|(to, datagram)| {
+            let port = self.qp1(to.port).ok()?.1;
+            let pkey = *port.pkeys.get(usize::from(to.pkey_index))?;
+            Some(Farewell {
+                slid: port.lid,
+                dlid: to.lid,
+                pkey,
+                datagram: datagram.as_bytes().into(),
+            })
+        });
+        self.tell_directory(&Request::Bequeath { id, farewell });
+    }
+
+    /// The kernel knows: only an address of this machine can be bound. Nothing is sent.
+    fn is_local(&self, mut address: SocketAddr) -> bool {
+        address.set_port(0);
+        UdpSocket::bind(address).is_ok()
+    }
+
+    fn may_bind_low_ports(&self) -> bool {
+        rustix::process::geteuid().is_root()
+    }
+
+    fn bind(&mut self, id: u32, binding: Binding) -> cm::Result<u16> {
+        let answer = self
+            .adapter
+            .client()
+            .ask_directory(&Request::Bind { id, binding });
+        answer.map_err(|error: io::Error| match error.raw_os_error() {
+            Some(libc::EADDRINUSE) => {
+                Refusal(libc::EADDRINUSE, "a program on this subnet has the port")
+            }
+            Some(libc::ENOTSUP) => Refusal(libc::ENODEV, "the server is too old for RDMA CM"),
+            _ => LOST,
+        })
+    }
+
+    fn release(&mut self, id: u32) {
+        self.tell_directory(&Request::Release { id });
+    }
+
+    fn find_listener(&mut self, service: Service) -> Option<Location> {
+        self.adapter
+            .client()
+            .ask_directory(&Request::Find(service))
+            .ok()?
+    }
+
+    fn attach_ipoib(&mut self, group: Group) -> cm::Result<u32> {
+        let failed = |_| {
+            Refusal(
+                libc::ENOMEM,
+                "the adapter has no room for an IPoIB queue pair",
+            )
+        };
+        let (queue, _) = match &self.ipoib {
+            Some(open) => open,
+            None => self
+                .ipoib
+                .insert((self.open_ipoib(group.qkey).map_err(failed)?, group.qkey)),
+        };
+        queue.qp.attach(group.gid, group.lid).map_err(failed)?;
+        Ok(queue.qp.number())
+    }
+
+    fn send_ipoib(&mut self, to: IpoibDestination, packet: &[u8]) {
+        let (path, qp) = match to {
+            IpoibDestination::Group(group) => (Path::to(group.lid).global(group.gid), MULTICAST_QP),
+            IpoibDestination::Neighbour { lid, qp } => (Path::to(lid), qp),
+        };
+        let address = self.adapter.driver.create_address(IPOIB_PORT, &path);
+        if let Some((queue, qkey)) = &mut self.ipoib {
+            let (qkey, bytes) = (*qkey, packet.into());
+            log_loss(address.and_then(|address| {
+                queue.send(Outgoing {
+                    address,
+                    qp,
+                    qkey,
+                    pkey_index: 0,
+                    bytes,
+                })
+            }));
+        }
+    }
+}

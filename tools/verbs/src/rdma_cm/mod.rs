@@ -1,0 +1,19 @@
+//! `/dev/infiniband/rdma_cm`, served in the program's own process so that the stock librdmacm runs on it.
+//!
+//! librdmacm opens the node for each event channel, and writes commands to it, as Linux's `ucma.c`
+//! defines them. Here a channel is a socket that is readable while it has events, and a `write` to it
+//! is intercepted. A thread gives the [connection manager](crate::cm) its datagrams and its time.
+
+mod abi;
+mod channels;
+mod commands;
+mod datagrams;
+mod descriptors;
+mod entry;
+mod link;
+mod replies;
+mod service;
+
+pub(crate) use descriptors::is_channel;
+pub(crate) use entry::{command, open};
+pub(crate) use service::Slot;
