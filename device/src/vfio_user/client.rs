@@ -12,6 +12,7 @@ use ehca_mmio::bar0::r4;
 use ehca_mmio::hypercall::{Opcode, ReturnCode};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::{DumpableBehavior, geteuid, set_dumpable_behavior};
 use vfio_bindings::bindings::vfio::{
     VFIO_DMA_MAP_FLAG_READ, VFIO_DMA_MAP_FLAG_WRITE, VFIO_IRQ_SET_ACTION_TRIGGER,
     VFIO_IRQ_SET_DATA_EVENTFD, VFIO_PCI_MSIX_IRQ_INDEX,
@@ -19,6 +20,7 @@ use vfio_bindings::bindings::vfio::{
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U64;
 
+use super::listener::is_limit;
 use super::protocol::{
     Access, Capabilities, Handshake, Header, MAX_DESCRIPTORS, MAX_MESSAGE, MAX_TRANSFER, Map,
     ProcessMap, SetIrqs, Unmap, Version, command, flag, region, split,
@@ -81,7 +83,8 @@ impl Exchange {
     }
 
     /// The body of the reply to the last command.
-    fn receive(&self, mut socket: &UnixStream) -> io::Result<Vec<u8>> {
+    fn receive(&self, socket: &UnixStream) -> io::Result<Vec<u8>> {
+        let mut socket = Uncancellable(socket);
         let mut header = Header::default();
         socket
             .read_exact(header.as_mut_bytes())
@@ -102,23 +105,39 @@ impl Exchange {
     }
 }
 
+/// Reads by a raw system call. libc's is a cancellation point, and a thread that was cancelled there
+/// would leave its reply for the next command to find.
+struct Uncancellable<'a>(&'a UnixStream);
+
+impl Read for Uncancellable<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::io::read(self.0, buffer)?)
+    }
+}
+
 impl Client {
     /// Connects and shakes hands. The error's kind is `ResourceBusy` if the adapter has a client.
     pub fn connect(path: impl AsRef<Path>) -> io::Result<Self> {
         let path = path.as_ref();
-        let mut client = Self {
-            socket: super::connect(path)?,
-            exchange: Mutex::default(),
-            challenge: None,
-        };
-        client.challenge = client.shake_hands().map_err(|error| {
+        Self::over(super::connect(path)?).map_err(|error| {
             let reason = match Errno::from_io_error(&error) {
                 Some(Errno::BUSY) => "it is in use by another client".into(),
                 Some(Errno::NOSPC) => "the subnet has no room for another adapter".into(),
                 _ => error.to_string(),
             };
             io::Error::new(error.kind(), format!("cannot use {path:?}: {reason}"))
-        })?;
+        })
+    }
+
+    /// Shakes hands on a socket that another process has connected.
+    #[doc(hidden)]
+    pub fn over(socket: UnixStream) -> io::Result<Self> {
+        let mut client = Self {
+            socket,
+            exchange: Mutex::default(),
+            challenge: None,
+        };
+        client.challenge = client.shake_hands()?;
         Ok(client)
     }
 
@@ -247,11 +266,10 @@ impl Client {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
             result => return result.map(drop),
         }
-        let memory = File::options()
-            .read(true)
-            .write(true)
-            .open("/proc/self/mem");
-        let memory = memory.map_err(|error| {
+        let memory = open_own_memory().map_err(|error| {
+            if is_limit(&error) {
+                return error;
+            }
             let reason = format!(
                 "the system forbids the server access to this process's memory, \
                  and /proc/self/mem cannot be opened for it: {error}"
@@ -310,6 +328,30 @@ impl Client {
 impl AsFd for Client {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+fn open_own_memory() -> io::Result<File> {
+    let open = || {
+        File::options()
+            .read(true)
+            .write(true)
+            .open("/proc/self/mem")
+    };
+    // SAFETY: it only reads the auxiliary vector.
+    let at_start = |entry| unsafe { libc::getauxval(entry) };
+    let has_dropped_root =
+        at_start(libc::AT_EUID) == 0 && at_start(libc::AT_SECURE) == 0 && !geteuid().is_root();
+    match open() {
+        // Linux shuts a process out of its own memory file when it changes user. The program has
+        // not asked for that, unlike one that calls `prctl`, so it is lifted for this one call.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && has_dropped_root => {
+            set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+            let memory = open();
+            set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+            memory
+        }
+        memory => memory,
     }
 }
 

@@ -43,7 +43,8 @@ pub(super) struct Connection {
     /// Bytes of the current message so far, with its header.
     received: usize,
     descriptors: Vec<OwnedFd>,
-    descriptors_lost: bool,
+    /// Why the current message's descriptors were dropped.
+    descriptors_lost: Option<Refusal>,
 }
 
 impl Connection {
@@ -57,7 +58,7 @@ impl Connection {
             body: Vec::new(),
             received: 0,
             descriptors: Vec::new(),
-            descriptors_lost: false,
+            descriptors_lost: None,
         }
     }
 
@@ -135,8 +136,16 @@ impl Connection {
         }
         let allowed = self.session.as_ref().map_or(0, |_| MAX_DESCRIPTORS);
         if self.descriptors.len() > allowed || got.flags.contains(ReturnFlags::CTRUNC) {
+            // The kernel also cuts the list short when it cannot give us another descriptor.
+            let refusal = match self.descriptors.len() < allowed {
+                true => Refusal::new(
+                    Errno::MFILE,
+                    "the server has reached its limit on open files (ulimit -n)",
+                ),
+                false => Refusal::invalid("the message has too many descriptors"),
+            };
             self.descriptors.clear();
-            self.descriptors_lost = true;
+            self.descriptors_lost = Some(refusal);
         }
         Ok(true)
     }
@@ -148,8 +157,8 @@ impl Connection {
     fn run(&mut self, claim: Claim<'_>) -> Result<(), Refusal> {
         self.start_reply();
         let descriptors = take(&mut self.descriptors);
-        if take(&mut self.descriptors_lost) {
-            return Err(Refusal::invalid("the message has too many descriptors"));
+        if let Some(refusal) = self.descriptors_lost.take() {
+            return Err(refusal);
         }
         if self.header.flags & flag::TYPE != 0 {
             return Err(Refusal::invalid("the message is not a command"));

@@ -6,10 +6,13 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
-use rustix::fs::{Mode, OFlags, fchmod};
+use rustix::fs::{MemfdFlags, Mode, OFlags, fchmod, memfd_create};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::lock;
 
 const MAX_PATH: usize = 107;
 const BACKLOG: i32 = 512;
@@ -19,11 +22,30 @@ pub(super) struct Listener {
     pub(super) socket: UnixListener,
     pub(super) path: PathBuf,
     identity: (u64, u64),
+    /// A descriptor to give up when there are no more, so that a client can be let in and told so.
+    reserve: Option<Mutex<Option<OwnedFd>>>,
 }
 
 impl Listener {
     pub(super) fn bind(path: &Path, group: Option<u32>) -> io::Result<Self> {
         Self::try_bind(path, group).map_err(|error| explain("listen on", path, &error))
+    }
+
+    /// For a socket that any number of clients may use.
+    pub(super) fn keep_reserve(&mut self) {
+        self.reserve = Some(Mutex::new(spare_descriptor()));
+    }
+
+    pub(super) fn accept(&self) -> io::Result<UnixStream> {
+        let accept = || self.socket.accept().map(|(socket, _)| socket);
+        let Some(mut reserve) = self.reserve.as_ref().map(lock) else {
+            return accept();
+        };
+        *reserve = reserve.take().or_else(spare_descriptor);
+        match accept() {
+            Err(error) if is_limit(&error) && reserve.take().is_some() => accept(),
+            outcome => outcome,
+        }
     }
 
     fn try_bind(path: &Path, group: Option<u32>) -> io::Result<Self> {
@@ -45,6 +67,7 @@ impl Listener {
             socket: socket.into(),
             path: std::path::absolute(path)?,
             identity: identity(path)?,
+            reserve: None,
         };
         if let Some(group) = group {
             lchown(path, None, Some(group)).map_err(|error| {
@@ -75,6 +98,7 @@ pub(crate) fn connect(path: &Path) -> io::Result<UnixStream> {
             kind,
             format!("no server is listening on {path:?}; start one with `ehca serve`"),
         ),
+        _ if is_limit(&error) => error,
         _ => explain("connect to", path, &error),
     })
 }
@@ -87,6 +111,14 @@ fn connect_at_any_depth(path: &Path) -> io::Result<UnixStream> {
     let flags = OFlags::PATH | OFlags::CLOEXEC;
     let file = rustix::fs::open(path, flags, Mode::empty()).map_err(|_| too_long)?;
     UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+/// Such an error is passed on as it is, since adding words to it would lose its number.
+pub(super) fn is_limit(error: &io::Error) -> bool {
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::MFILE | Errno::NOMEM)
+    )
 }
 
 fn explain(action: &str, path: &Path, error: &io::Error) -> io::Error {
@@ -112,6 +144,11 @@ fn new_socket() -> io::Result<OwnedFd> {
         flags,
         None,
     )?)
+}
+
+/// A confined server may make this kind.
+fn spare_descriptor() -> Option<OwnedFd> {
+    memfd_create("ehca-reserve", MemfdFlags::CLOEXEC).ok()
 }
 
 fn identity(path: &Path) -> io::Result<(u64, u64)> {

@@ -15,7 +15,7 @@ use vfio_bindings::bindings::vfio::{
 
 use super::protocol::{MAP_BY_MMAP, Map, ProcessMap, Refusal, Unmap};
 use crate::lock;
-use crate::{Adapter, Backing};
+use crate::{Adapter, Backing, Error};
 
 pub(super) const MAX_MAPS: usize = 4096;
 
@@ -185,7 +185,15 @@ impl Maps {
         let total = shared.plus(cost, PROCESS_LIMIT, "all clients together")?;
         self.adapter
             .map(address, size, backing)
-            .map_err(Refusal::invalid)?;
+            .map_err(|error| match &error {
+                Error::Map(cause) if Errno::from_io_error(cause) == Some(Errno::NOMEM) => {
+                    Refusal::new(
+                        Errno::NOMEM,
+                        "the server has reached its limit on memory (ulimit -v)",
+                    )
+                }
+                _ => Refusal::invalid(error),
+            })?;
         (self.usage, *shared) = (usage, total);
         self.costs.insert(address, cost);
         Ok(())

@@ -264,7 +264,10 @@ impl Server {
     }
 
     fn open(&mut self, path: &Path, group: Option<u32>, service: Service) -> io::Result<()> {
-        let listener = Listener::bind(path, group)?;
+        let mut listener = Listener::bind(path, group)?;
+        if matches!(service, Service::AnyAdapter) {
+            listener.keep_reserve();
+        }
         let token = self.watch_new(&listener.socket)?;
         self.doors.insert(token, Door { listener, service });
         Ok(())
@@ -274,8 +277,8 @@ impl Server {
         let Some(Door { listener, service }) = self.doors.get(&token) else {
             return Ok(());
         };
-        let socket = match listener.socket.accept() {
-            Ok((socket, _)) => socket,
+        let socket = match listener.accept() {
+            Ok(socket) => socket,
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
             Err(error) => {
                 // The client stays queued, so a watched listener would make the loop spin.

@@ -3,7 +3,10 @@
 //! The ignored tests need the packages in `.ci/verbs.packages`, and `guest` needs a guest image too.
 
 mod command;
+mod compiler;
 mod guest;
+mod loading;
+mod process;
 mod sandbox;
 mod scenarios;
 mod stock;

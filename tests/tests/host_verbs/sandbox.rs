@@ -15,17 +15,31 @@ use tempfile::TempDir;
 
 const NOBODY: u32 = 65534;
 
-pub(crate) struct Sandbox(TempDir);
+pub(crate) struct Sandbox {
+    directory: TempDir,
+    keeps_root: bool,
+}
 
 impl Sandbox {
     pub(crate) fn new() -> Self {
-        let sandbox = Self(TempDir::new().unwrap());
+        let sandbox = Self {
+            directory: TempDir::new().unwrap(),
+            keeps_root: false,
+        };
         fs::create_dir(sandbox.path("tmp: dir")).unwrap();
         for directory in [".", "tmp: dir"] {
             fs::set_permissions(sandbox.path(directory), Permissions::from_mode(0o777)).unwrap();
         }
         sandbox.install(Path::new(env!("CARGO_BIN_EXE_ehca-under-test")), "ehca");
         sandbox
+    }
+
+    pub(crate) fn keeping_root(self) -> Self {
+        assert!(geteuid().is_root(), "this test needs root");
+        Self {
+            keeps_root: true,
+            ..self
+        }
     }
 
     /// Written from this process, the copy could still be open in another test's child when it is run.
@@ -37,25 +51,38 @@ impl Sandbox {
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.directory.path().join(name)
     }
 
     /// Starts `ehca` with a bare environment.
     pub(crate) fn ehca(&self, arguments: &[&str]) -> Running {
+        self.start(&self.path("ehca"), arguments)
+    }
+
+    /// The same, after `ulimit` with these options.
+    pub(crate) fn limited(&self, limit: &str, arguments: &[&str]) -> Running {
+        let script = format!(r#"ulimit {limit} && exec ./ehca "$@""#);
+        self.start(
+            Path::new("/bin/sh"),
+            &[&["-c", &script, "sh"], arguments].concat(),
+        )
+    }
+
+    fn start(&self, program: &Path, arguments: &[&str]) -> Running {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let log = self.path(&format!("{}.log", COUNT.fetch_add(1, Ordering::Relaxed)));
         let output = File::create(&log).unwrap();
-        let mut command = Command::new(self.path("ehca"));
+        let mut command = Command::new(program);
         command
             .args(arguments)
-            .current_dir(&self.0)
+            .current_dir(&self.directory)
             .process_group(0);
         command.env_clear().env("PATH", "/usr/bin:/bin");
         command.env("TMPDIR", self.path("tmp: dir"));
         command
             .stdin(Stdio::null())
             .stderr(output.try_clone().unwrap());
-        if geteuid().is_root() {
+        if geteuid().is_root() && !self.keeps_root {
             command.uid(NOBODY).gid(NOBODY);
         }
         let child = command.stdout(output).spawn().unwrap();
@@ -116,7 +143,7 @@ pub(crate) struct Running {
 
 impl Running {
     /// Standard output and standard error together.
-    fn output(&self) -> String {
+    pub(crate) fn output(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into()
     }
 

@@ -1,39 +1,23 @@
 //! Our own C programs, in `c/`, built against the stock header and library.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use rustix::process::Signal;
 
+use crate::compiler::compile;
 use crate::sandbox::Sandbox;
 
-static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("verbs-scenarios");
-    let mut compiler = Command::new("cc");
-    compiler.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host_verbs/c"));
-    compiler.args([
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        "-D_GNU_SOURCE",
-        "-rdynamic",
-        "-pthread",
-    ]);
-    compiler.args([
-        "rig.c",
-        "events.c",
-        "memory.c",
-        "objects.c",
-        "posting.c",
-        "-libverbs",
-        "-o",
-    ]);
-    assert!(compiler.arg(&program).status().unwrap().success());
-    program
-});
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| build("plain", &[]));
 
-fn sandbox() -> Sandbox {
+pub(crate) fn build(variant: &str, flags: &[&str]) -> PathBuf {
+    let sources = "rig.c events.c memory.c objects.c posting.c process.c refusals.c";
+    let mut arguments: Vec<_> = sources.split(' ').collect();
+    arguments.extend([flags, &["-rdynamic", "-libverbs"]].concat());
+    compile("cc", &format!("verbs-scenarios-{variant}"), &arguments)
+}
+
+pub(crate) fn sandbox() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.install(&PROGRAM, "scenario");
     sandbox
@@ -75,6 +59,37 @@ scenarios! {
     closing_a_context_frees_what_it_holds,
     the_granted_capacity_can_be_asked_for_again,
     a_forked_child_gets_its_own_adapter,
+    a_fork_handler_can_open_the_device,
+    a_child_that_skips_fork_handlers_cannot_touch_its_parents_objects,
+    a_child_forked_beside_a_busy_thread_works,
+    a_busy_thread_can_be_cancelled,
+    only_a_verb_that_waits_is_a_cancellation_point,
+    signals_interrupt_no_verb_that_does_not_wait,
+    the_smallest_stack_is_enough,
+    a_protected_page_inside_a_region_is_refused,
+    a_region_needs_a_matching_iova_and_coherent_rights,
+    a_garbled_handle_names_no_object,
+    a_path_must_name_the_queue_pairs_port,
+    a_controlled_qkey_needs_privilege,
+    only_a_ud_queue_pair_joins_and_only_a_multicast_group,
+    unknown_types_vectors_and_masks_are_invalid,
+}
+
+#[test]
+#[ignore = "needs a C compiler and libibverbs-dev"]
+fn errors_are_explained_in_the_applications_terms() {
+    let output = run("common_errors", "info");
+    for reason in [
+        "ibv_reg_mr: length is 0",
+        "wr_id 0x77 on QP 6 failed with IBV_WC_LOC_PROT_ERR: the key is unknown or stale (L_Key",
+        "IBV_WC_REM_ACCESS_ERR: the peer refused it: the range is not within the key's region",
+    ] {
+        assert!(output.contains(reason), "{output}");
+    }
+    assert!(
+        !output.contains("driver") && !output.contains("endian"),
+        "{output}"
+    );
 }
 
 #[test]

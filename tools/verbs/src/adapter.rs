@@ -2,25 +2,26 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering};
+use std::sync::{Arc, Mutex};
 
-use ehca_driver::device::vfio_user::any_socket;
 use ehca_driver::mmio::query::HcaBlock;
 use ehca_driver::{Options, SocketLink};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::{DIRECTORY_VARIABLE, lock};
+use crate::shield::{Shield, shielded};
+use crate::{joining, lock, logger};
 
 /// Null, or an adapter that is never freed. It is no lock, which `fork` could copy while held.
 static CURRENT: AtomicPtr<Adapter> = AtomicPtr::new(std::ptr::null_mut());
 
-const ALIVE: u8 = 0;
-const LOST: u8 = 1;
 /// In a forked child. The rings are still shared with the parent, so nothing may touch them.
-const INHERITED: u8 = 2;
+const INHERITED: u8 = 0;
+const ALIVE: u8 = 1;
+const LOST: u8 = 2;
 
 pub(crate) struct Adapter {
     pub(crate) driver: ehca_driver::Context,
@@ -28,18 +29,23 @@ pub(crate) struct Adapter {
     pub(crate) contexts: Mutex<Vec<Arc<Context>>>,
     pub(crate) cm: crate::rdma_cm::Slot,
     link: Arc<SocketLink>,
-    state: AtomicU8,
+    process: u32,
+    state: &'static AtomicU8,
 }
 
 impl Adapter {
     /// Joins the subnet on first use. The process keeps its adapter, and so its LIDs, until it ends.
     pub(crate) fn get() -> Result<&'static Self> {
-        static PREPARED: Once = Once::new();
-        PREPARED.call_once(prepare_process);
+        shielded(Self::get_or_join)
+    }
+
+    fn get_or_join() -> Result<&'static Self> {
+        prepare_process();
+        disown();
         if let Some(adapter) = current() {
             return Ok(adapter);
         }
-        let adapter = Self::connect().map_err(|why| Error::new(libc::ENODEV, why.to_string()))?;
+        let adapter = Self::connect().map_err(Error::or_no_device)?;
         let new = Box::into_raw(Box::new(adapter));
         let null = std::ptr::null_mut();
         if (CURRENT.compare_exchange(null, new, Ordering::AcqRel, Ordering::Acquire)).is_err() {
@@ -50,15 +56,13 @@ impl Adapter {
         // SAFETY: it is published, and so never freed.
         let adapter = unsafe { &*new };
         spawn_without_signals(|| adapter.lose(&adapter.pass_on_events()))
+            .map_err(|_| Error::over_limit(libc::EAGAIN, "threads or memory", 'u'))
             .inspect_err(|error| adapter.lose(error))?;
         Ok(adapter)
     }
 
-    fn connect() -> ehca_driver::Result<Self> {
-        let directory = std::env::var_os(DIRECTORY_VARIABLE).ok_or(ehca_driver::Error::Invalid(
-            "EHCA_DIR is not set: pass on the environment that `ehca exec` gives",
-        ))?;
-        let link = Arc::new(SocketLink::connect(any_socket(directory))?);
+    fn connect() -> Result<Self> {
+        let link = Arc::new(SocketLink::from(joining::connect()?));
         let options = Options::default().qp1_receives(crate::rdma_cm::Slot::QP1_RECEIVES);
         let driver = ehca_driver::Context::open_shared(link.clone(), options)?;
         Ok(Self {
@@ -67,12 +71,19 @@ impl Adapter {
             contexts: Mutex::default(),
             cm: Default::default(),
             link,
-            state: ALIVE.into(),
+            process: std::process::id(),
+            state: new_state()?,
         })
     }
 
     pub(crate) fn client(&self) -> &ehca_driver::device::vfio_user::Client {
         self.link.client()
+    }
+
+    /// An emulator of system calls may not wipe the state, and a child in a new namespace may have
+    /// its parent's number.
+    fn is_inherited(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == INHERITED || self.process != std::process::id()
     }
 
     /// Whether this process may use the adapter's objects, if only to free them.
@@ -131,24 +142,43 @@ fn current() -> Option<&'static Adapter> {
     unsafe { CURRENT.load(Ordering::Acquire).as_ref() }
 }
 
-fn prepare_process() {
-    use std::io::Write;
-    let mut logger =
-        env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn"));
-    logger.format(|line, record| writeln!(line, "ehca: {}", record.args()));
-    _ = logger.try_init();
-    // SAFETY: the handler is async-signal-safe, and a preloaded library is never unloaded.
-    unsafe { libc::pthread_atfork(None, None, Some(disown)) };
+/// The kernel makes it `INHERITED` in a child, so it is right even in a fork handler that runs before
+/// ours, and after a raw `clone`.
+fn new_state() -> std::io::Result<&'static AtomicU8> {
+    let (size, rights) = (
+        rustix::param::page_size(),
+        ProtFlags::READ | ProtFlags::WRITE,
+    );
+    // SAFETY: the page is new, and is never unmapped.
+    let state = unsafe {
+        let page = mmap_anonymous(std::ptr::null_mut(), size, rights, MapFlags::PRIVATE)?;
+        _ = madvise(page, size, Advice::LinuxWipeOnFork);
+        AtomicU8::from_ptr(page.cast())
+    };
+    state.store(ALIVE, Ordering::Relaxed);
+    Ok(state)
 }
 
-/// Runs in a forked child, which gets an adapter of its own if it opens the device.
+fn prepare_process() {
+    static IS_PREPARED: AtomicBool = AtomicBool::new(false);
+    if !IS_PREPARED.swap(true, Ordering::Relaxed) {
+        logger::start();
+        // SAFETY: the handler is async-signal-safe, and a preloaded library is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(disown)) };
+    }
+}
+
+/// Lets go of a parent's adapter. A forked child gets one of its own if it opens the device.
 extern "C" fn disown() {
-    if let Some(adapter) = current() {
-        CURRENT.store(std::ptr::null_mut(), Ordering::Release);
+    let Some(adapter) = current().filter(|adapter| adapter.is_inherited()) else {
+        return;
+    };
+    let (old, null) = (std::ptr::from_ref(adapter).cast_mut(), std::ptr::null_mut());
+    if (CURRENT.compare_exchange(old, null, Ordering::AcqRel, Ordering::Acquire)).is_ok() {
         adapter.state.store(INHERITED, Ordering::Relaxed);
         // SAFETY: an inherited adapter is neither used nor dropped. The child's copy of the socket
         // would keep the parent's adapter on the subnet after the parent's end.
-        unsafe { libc::close(adapter.link.as_fd().as_raw_fd()) };
+        unsafe { rustix::io::close(adapter.link.as_fd().as_raw_fd()) };
     }
 }
 
@@ -160,7 +190,10 @@ pub(crate) fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> std
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    let thread = (std::thread::Builder::new().name("ehca-events".into())).spawn(body);
+    let thread = (std::thread::Builder::new().name("ehca-events".into())).spawn(|| {
+        let _shield = Shield::raise();
+        body();
+    });
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     thread.map(drop)

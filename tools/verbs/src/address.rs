@@ -4,11 +4,12 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use ehca_driver::mmio::query::HcaBlock;
 use ehca_driver::{Address, GlobalRoute, Path};
 
 use crate::abi::*;
 use crate::context::{Context, Opened};
-use crate::error::{Error, Result, or_minus_one, or_null, require};
+use crate::error::{Error, Result, or_minus_one, or_null, require, within};
 use crate::handle::{Body, Handle, Owned};
 use crate::memory::Pd;
 
@@ -21,9 +22,22 @@ pub(crate) struct Addressee {
 
 impl Body for Addressee {
     type Public = ibv_ah;
+    const HANDLE: Option<usize> = Some(std::mem::offset_of!(ibv_ah, handle));
 }
 
 impl ibv_ah_attr {
+    /// `prefix` says where the structure lies in the one that the program passed.
+    pub(crate) fn check(&self, prefix: &str, limits: &HcaBlock) -> Result<()> {
+        let check = |name, value: u32, range| within(format_args!("{prefix}{name}"), value, range);
+        check("port_num", self.port_num.into(), 1..=limits.num_ports.get())?;
+        check("sl", self.sl.into(), 0..=15)?;
+        if self.is_global != 0 {
+            check("grh.sgid_index", self.grh.sgid_index.into(), 0..=0)?;
+            check("grh.flow_label", self.grh.flow_label, 0..=0xf_ffff)?;
+        }
+        Ok(())
+    }
+
     /// The static rate is left out: an emulated link has no speed to hold back.
     pub(crate) fn path(&self) -> Path {
         Path {
@@ -62,6 +76,7 @@ impl ibv_ah_attr {
 }
 
 fn create(pd: &Pd, port: u8, path: &Path) -> Result<*const Ah> {
+    pd.require_usable()?;
     let body = Addressee {
         address: pd.context.driver()?.create_address(port, path)?,
         _pd: pd.share(),
@@ -76,7 +91,10 @@ fn create(pd: &Pd, port: u8, path: &Path) -> Result<*const Ah> {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_ah(pd: &Pd, attr: &ibv_ah_attr) -> *const Ah {
-    or_null("ibv_create_ah", || create(pd, attr.port_num, &attr.path()))
+    or_null("ibv_create_ah", || {
+        attr.check("", &pd.context.adapter.limits)?;
+        create(pd, attr.port_num, &attr.path())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -121,6 +121,7 @@ fn public(events: &Notices) -> verbs_context {
         query_device_ex: query::query_device_ex as _,
         create_cq_ex: cq_ex::create_cq_ex as _,
         create_qp_ex: qp::create_qp_ex as _,
+        r#priv: crate::loader::refusing_provider(),
         sz: size_of::<verbs_context>(),
         context: ibv_context {
             device: (&raw const DEVICE).cast(),

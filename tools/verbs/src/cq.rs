@@ -9,9 +9,10 @@ use ehca_driver::{Completion, CompletionFlags, Event, Notify, Operation, Status}
 
 use crate::abi::*;
 use crate::context::{Context, Opened};
-use crate::error::{Result, errno, or_minus_one, or_null, require};
+use crate::error::{Result, or_null, quick_errno, unshielded, within};
 use crate::events::Channel;
 use crate::handle::{Body, Handle, Key, Owned};
+use crate::shield::Cloak;
 
 /// The adapter is a thread, which may be waiting for the core on which a program spins.
 const EMPTY_POLLS_BEFORE_YIELD: u32 = 16;
@@ -28,6 +29,7 @@ pub(crate) struct Completions {
 
 impl Body for Completions {
     type Public = ibv_cq_ex;
+    const HANDLE: Option<usize> = Some(std::mem::offset_of!(ibv_cq_ex, handle));
 
     fn key(&self) -> Option<Key> {
         Some(Key::Cq(self.driver.id()))
@@ -60,7 +62,8 @@ impl Cq {
         vector: u32,
         public: ibv_cq_ex,
     ) -> Result<*const Self> {
-        require(vector == 0, "there is one completion vector")?;
+        within("comp_vector", vector, 0..=0)?;
+        within("cqe", entries, 1..=context.adapter.limits.max_cqe.get())?;
         let body = Completions {
             channel: channel.map(|it| it.share_with(context)).transpose()?,
             driver: context.driver()?.create_cq(entries)?,
@@ -81,7 +84,18 @@ impl Cq {
     #[inline]
     pub(crate) fn poll(&self, most: usize, mut each: impl FnMut(ibv_wc)) -> Result<usize> {
         self.context.adapter.require_own()?;
-        let count = (self.driver).poll_each(most, |completion| each(translate(&completion)))?;
+        let _cloak = Cloak::new();
+        let mut failure = None;
+        let count = self.driver.poll_each(most, |completion| {
+            let wc = translate(&completion);
+            if !matches!(wc.status, IBV_WC_SUCCESS | IBV_WC_WR_FLUSH_ERR) {
+                failure.get_or_insert(wc);
+            }
+            each(wc);
+        })?;
+        if let Some(wc) = failure {
+            crate::explain::failed_completion(self.context.adapter, wc);
+        }
         let mut empty_polls = 0;
         if count == 0 {
             self.context.adapter.require_alive()?;
@@ -174,7 +188,7 @@ pub(crate) unsafe extern "C" fn poll_cq(
     room: c_int,
     mut next: *mut MaybeUninit<ibv_wc>,
 ) -> c_int {
-    or_minus_one("ibv_poll_cq", || {
+    unshielded("ibv_poll_cq", || {
         // SAFETY: the program has `room` entries, and no more come.
         let store = |wc| unsafe {
             (*next).write(wc);
@@ -185,7 +199,7 @@ pub(crate) unsafe extern "C" fn poll_cq(
 }
 
 pub(crate) extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int {
-    errno("ibv_req_notify_cq", || {
+    quick_errno("ibv_req_notify_cq", || {
         cq.context.adapter.require_alive()?;
         Ok(cq.driver.arm(match solicited_only {
             0 => Notify::Any,

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use crate::abi::*;
 use crate::context::Opened;
 use crate::cq::Cq;
-use crate::error::{or_null, supported};
+use crate::error::{or_null, require, supported};
 use crate::lock;
 
 pub(crate) extern "C" fn create_cq_ex(context: Opened, attr: &ibv_cq_init_attr_ex) -> *const Cq {
@@ -48,8 +48,10 @@ pub(crate) extern "C" fn create_cq_ex(context: Opened, attr: &ibv_cq_init_attr_e
 }
 
 /// If it succeeds, other threads are kept out until `end_poll`.
-unsafe extern "C" fn start_poll(cq: &Cq, _attr: *const u32) -> c_int {
-    if let Err(error) = cq.context.adapter.require_own() {
+unsafe extern "C" fn start_poll(cq: &Cq, comp_mask: Option<&u32>) -> c_int {
+    let is_plain = comp_mask.is_none_or(|&mask| mask == 0);
+    let checked = require(is_plain, "no bit of comp_mask is defined");
+    if let Err(error) = checked.and(cq.context.adapter.require_own()) {
         return error.report("ibv_start_poll");
     }
     // SAFETY: the mutex is the library's own, and holding it is what the other two need.

@@ -2,9 +2,14 @@
 
 use std::borrow::Cow;
 use std::ffi::c_int;
+use std::fmt::{self, Display, Formatter};
 use std::io::ErrorKind;
+use std::ops::RangeInclusive;
 
 use ehca_driver::mmio::hypercall::ReturnCode;
+use log::Level;
+
+use crate::shield::{Cloak, shielded};
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
@@ -12,12 +17,42 @@ pub(crate) type Result<T> = std::result::Result<T, Error>;
 pub(crate) struct Error {
     errno: c_int,
     reason: Cow<'static, str>,
+    level: Level,
 }
 
 impl Error {
     pub(crate) fn new(errno: c_int, reason: impl Into<Cow<'static, str>>) -> Self {
         let reason = reason.into();
-        Self { errno, reason }
+        // A program's own message cannot explain a fault in how it was started.
+        let level = match errno {
+            libc::ENODEV | libc::EACCES => Level::Error,
+            libc::EAGAIN => Level::Trace,
+            _ => Level::Info,
+        };
+        Self {
+            errno,
+            reason,
+            level,
+        }
+    }
+
+    /// The process or its server has met the limit that `ulimit` sets with `option`.
+    pub(crate) fn over_limit(errno: c_int, what: &str, option: char) -> Self {
+        let reason = format!(
+            "this process or the subnet's server has reached its limit on {what} (ulimit -{option})"
+        );
+        Self {
+            level: Level::Error,
+            ..Self::new(errno, reason)
+        }
+    }
+
+    /// A failure to join the subnet. Unless a limit is to blame, the program has no device.
+    pub(crate) fn or_no_device(self) -> Self {
+        match self.errno {
+            libc::EMFILE | libc::ENOMEM | libc::EFBIG => self,
+            _ => Self::new(libc::ENODEV, self.reason),
+        }
     }
 
     pub(crate) fn invalid(reason: impl Into<Cow<'static, str>>) -> Self {
@@ -31,15 +66,12 @@ impl Error {
     /// Sets `errno`, and gives it.
     #[cold]
     pub(crate) fn report(self, verb: &str) -> c_int {
-        // A program's own message cannot explain a fault in how it was started.
-        let level = match self.errno {
-            libc::ENODEV | libc::EACCES => log::Level::Error,
-            _ => log::Level::Info,
-        };
-        log::log!(level, "{verb}: {}", self.reason);
+        let (cloak, errno) = (Cloak::new(), self.errno);
+        log::log!(self.level, "{verb}: {}", self.reason);
+        drop((self, cloak));
         // SAFETY: this is the calling thread's own errno.
-        unsafe { *libc::__errno_location() = self.errno };
-        self.errno
+        unsafe { *libc::__errno_location() = errno };
+        errno
     }
 }
 
@@ -48,32 +80,71 @@ impl From<std::io::Error> for Error {
         let errno = error.raw_os_error().unwrap_or(match error.kind() {
             ErrorKind::PermissionDenied => libc::EACCES,
             ErrorKind::OutOfMemory => libc::ENOMEM,
+            ErrorKind::FileTooLarge => libc::EFBIG,
             _ => libc::EIO,
         });
-        Self::new(errno, error.to_string())
+        match errno {
+            libc::EMFILE => Self::over_limit(errno, "open files", 'n'),
+            libc::EFBIG => Self::over_limit(errno, "the size of a file", 'f'),
+            libc::ENOMEM => Self::over_limit(errno, "memory", 'v'),
+            _ => Self::new(errno, error.to_string()),
+        }
     }
 }
 
 impl From<ehca_driver::Error> for Error {
     fn from(error: ehca_driver::Error) -> Self {
         use ehca_driver::Error::{Hypercall, Invalid, Link, QueueFull};
-        let errno = match error {
+        let (errno, reason) = match error {
             Link(error) => return error.into(),
-            Invalid(rule) => return Self::invalid(rule),
-            QueueFull => return Self::new(libc::ENOMEM, "the work queue is full"),
-            Hypercall { code, .. } => match code {
-                ReturnCode::H_NOT_ENOUGH_RESOURCES
-                | ReturnCode::H_CONSTRAINED
-                | ReturnCode::H_NO_MEM => libc::ENOMEM,
-                ReturnCode::H_RESOURCE | ReturnCode::H_BUSY | ReturnCode(9900..=9905) => {
-                    libc::EBUSY
+            Invalid(rule) => (libc::EINVAL, rule),
+            QueueFull => (
+                libc::ENOMEM,
+                "the work queue is full: an entry is freed when its completion, or a later one, is polled",
+            ),
+            Hypercall { code, .. } => {
+                log::debug!("{error}");
+                match code {
+                    ReturnCode::H_NOT_ENOUGH_RESOURCES
+                    | ReturnCode::H_CONSTRAINED
+                    | ReturnCode::H_NO_MEM => (
+                        libc::ENOMEM,
+                        "the adapter has no room for it; ibv_devinfo -v prints the limits",
+                    ),
+                    ReturnCode::H_RESOURCE | ReturnCode::H_BUSY | ReturnCode(9900..=9905) => {
+                        (libc::EBUSY, "the adapter is busy, or the object is in use")
+                    }
+                    ReturnCode::H_HARDWARE => (libc::EIO, "the adapter has failed"),
+                    _ => (
+                        libc::EINVAL,
+                        "the adapter refused an argument; `ehca status` says which",
+                    ),
                 }
-                ReturnCode::H_HARDWARE => libc::EIO,
-                _ => libc::EINVAL,
-            },
-            _ => libc::EIO,
+            }
+            _ => return Self::new(libc::EIO, error.to_string()),
         };
-        Self::new(errno, error.to_string())
+        Self::new(errno, reason)
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.reason.fmt(f)
+    }
+}
+
+/// `name` is the member's or argument's name in the header.
+pub(crate) fn within(
+    name: impl Display,
+    value: impl Into<u32>,
+    range: RangeInclusive<u32>,
+) -> Result<()> {
+    let (value, least, most) = (value.into(), range.start(), range.end());
+    match range.contains(&value) {
+        true => Ok(()),
+        false => Err(Error::invalid(format!(
+            "{name} is {value}, and must be from {least} to {most}"
+        ))),
     }
 }
 
@@ -87,18 +158,29 @@ pub(crate) fn supported(condition: bool, what: &'static str) -> Result<()> {
 }
 
 /// For a verb that returns 0 or an errno.
-#[inline]
 pub(crate) fn errno(verb: &str, body: impl FnOnce() -> Result<()>) -> c_int {
+    shielded(|| body().map_or_else(|error| error.report(verb), |()| 0))
+}
+
+/// The same for the data path, where `body` must reach no cancellation point.
+#[inline]
+pub(crate) fn quick_errno(verb: &str, body: impl FnOnce() -> Result<()>) -> c_int {
+    let _cloak = Cloak::new();
     body().map_or_else(|error| error.report(verb), |()| 0)
 }
 
 /// For a verb that fails with -1.
-#[inline]
 pub(crate) fn or_minus_one(verb: &str, body: impl FnOnce() -> Result<c_int>) -> c_int {
+    shielded(|| unshielded(verb, body))
+}
+
+/// The same for a verb that polls, or that waits and can be cancelled. It guards its own work.
+#[inline]
+pub(crate) fn unshielded(verb: &str, body: impl FnOnce() -> Result<c_int>) -> c_int {
     body().map_err(|error| error.report(verb)).unwrap_or(-1)
 }
 
 /// For a verb that fails with NULL.
 pub(crate) fn or_null<T>(verb: &str, body: impl FnOnce() -> Result<*const T>) -> *const T {
-    (body().map_err(|error| error.report(verb))).unwrap_or_default()
+    shielded(|| (body().map_err(|error| error.report(verb))).unwrap_or_default())
 }

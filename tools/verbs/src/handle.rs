@@ -27,6 +27,9 @@ pub(crate) trait Body: Sized + Send + Sync + 'static {
     /// The program's part.
     type Public;
 
+    /// The offset of its `handle` member, if it has one.
+    const HANDLE: Option<usize>;
+
     fn key(&self) -> Option<Key> {
         None
     }
@@ -45,6 +48,8 @@ pub(crate) struct Handle<T: Body> {
     public: UnsafeCell<T::Public>,
     pub(crate) context: Arc<Context>,
     this: Weak<Self>,
+    /// What the `handle` member held at first.
+    handle: Option<u32>,
     body: T,
 }
 
@@ -81,6 +86,8 @@ impl<T: Body> Object for Handle<T> {
 impl<T: Body> Handle<T> {
     pub(crate) fn create(context: &Context, public: T::Public, body: T) -> *const Self {
         let handle = Arc::new_cyclic(|this| Self {
+            // SAFETY: the structure is ours, and whole.
+            handle: unsafe { Self::read_handle(&public) },
             public: public.into(),
             context: context.share(),
             this: this.clone(),
@@ -91,12 +98,38 @@ impl<T: Body> Handle<T> {
         pointer
     }
 
+    /// # Safety
+    /// `public` must point to a live structure.
+    unsafe fn read_handle(public: *const T::Public) -> Option<u32> {
+        // SAFETY: each kind gives the offset of a member of this type.
+        T::HANDLE.map(|offset| unsafe { *public.byte_add(offset).cast::<u32>() })
+    }
+
+    /// Linux knows an object by its `handle` member alone, and so finds none if that was overwritten.
+    pub(crate) fn check_handle(&self) -> Result<()> {
+        // SAFETY: the object is live, and a correct program never writes the member.
+        match unsafe { Self::read_handle(self.public()) } == self.handle {
+            true => Ok(()),
+            false => Err(Error::new(
+                libc::ENOENT,
+                "an object's handle member has been overwritten",
+            )),
+        }
+    }
+
+    /// What each verb that Linux would serve needs of the object that it acts on.
+    pub(crate) fn require_usable(&self) -> Result<()> {
+        self.context.adapter.require_alive()?;
+        self.check_handle()
+    }
+
     /// Waits, as libibverbs does, until the program has acknowledged the object's events.
     pub(crate) fn destroy(verb: &str, object: Owned<T>) -> c_int {
         errno(verb, || {
             let object = object.get().share();
             let context = &object.context;
             context.adapter.require_own()?;
+            object.check_handle()?;
             let mut objects = lock(&context.objects);
             if Arc::strong_count(&object) > 2 {
                 return Err(Error::new(libc::EBUSY, "another object still uses it"));
@@ -118,6 +151,7 @@ impl<T: Body> Handle<T> {
     pub(crate) fn share_with(&self, context: &Context) -> Result<Arc<Self>> {
         let same = std::ptr::eq(&*self.context, context);
         require(same, "the objects belong to different contexts")?;
+        self.check_handle()?;
         Ok(self.share())
     }
 

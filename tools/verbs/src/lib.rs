@@ -1,8 +1,9 @@
 //! The libibverbs interface over [`ehca_driver`]. `ehca exec` preloads this as a shared library.
 //!
-//! It defines every function of libibverbs that takes a device, a context or an object, so the real
-//! library never sees our structures. A process gets one adapter, `ehca0`, which all its contexts
-//! share. It also shows the device in `/sys` and `/dev`, and serves RDMA CM under the stock librdmacm.
+//! It defines the functions of libibverbs that take a device, a context or an object, and `loader`
+//! makes the real library refuse any newer ones. A process gets one adapter, `ehca0`, which all its
+//! contexts share. It also shows the device in `/sys` and `/dev`, and serves RDMA CM under the stock
+//! librdmacm.
 //!
 //! # Safety
 //! Callers are C programs, bound by the manual pages of libibverbs. An argument that those require
@@ -18,13 +19,18 @@ mod cq_ex;
 mod device;
 mod error;
 mod events;
+mod explain;
 mod handle;
 mod intercept;
+mod joining;
+mod loader;
+mod logger;
 mod memory;
 mod notices;
 mod qp;
 mod query;
 mod rdma_cm;
+mod shield;
 mod srq;
 mod unsupported;
 

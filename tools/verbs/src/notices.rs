@@ -13,6 +13,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use crate::abi::ibv_async_event;
 use crate::error::{Error, Result};
 use crate::lock;
+use crate::shield::Cloak;
 
 // Programs stop a waiting thread with `pthread_cancel`, which unwinds out of this call.
 unsafe extern "C-unwind" {
@@ -80,6 +81,7 @@ impl Notices {
     }
 
     fn take(&self) -> Option<ibv_async_event> {
+        let _cloak = Cloak::new();
         let mut state = lock(&self.state);
         let event = state.waiting.pop_front()?;
         let count = state.unacknowledged.entry(event.element).or_default();
@@ -89,6 +91,7 @@ impl Notices {
     }
 
     pub(crate) fn acknowledge(&self, element: usize, events: u32) {
+        let _cloak = Cloak::new();
         let mut state = lock(&self.state);
         if let Some(count) = state.unacknowledged.get_mut(&element) {
             *count = count.saturating_sub(events);

@@ -1,6 +1,6 @@
 //! What the adapter and its ports say about themselves.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
 
 use ehca_driver::Srq;
@@ -72,11 +72,13 @@ pub(crate) extern "C" fn ibv_query_device(
 
 pub(crate) unsafe extern "C" fn query_device_ex(
     context: Opened,
-    _input: *const c_void,
+    input_mask: Option<&u32>,
     attr: *mut u8,
     size: usize,
 ) -> c_int {
     errno("ibv_query_device_ex", || {
+        let is_plain = input_mask.is_none_or(|&mask| mask == 0);
+        require(is_plain, "no bit of the input's comp_mask is defined")?;
         let orig_attr = device(&context)?;
         let extended = ibv_device_attr_ex {
             device_cap_flags_ex: orig_attr.device_cap_flags.into(),
@@ -140,6 +142,30 @@ pub(crate) unsafe extern "C" fn ibv_query_port(context: Opened, port: u8, attr: 
             offset_of!(ibv_port_attr, port_cap_flags2),
         )
     }
+}
+
+/// Gives the port's rate in units of 100 Mb/s.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_port_speed(
+    context: Opened,
+    port: u32,
+    speed: &mut MaybeUninit<u64>,
+) -> c_int {
+    /// Both are indexed by the bit that the port has set.
+    const LANES: [u64; 4] = [1, 4, 8, 12];
+    const LANE_RATES: [u64; 3] = [25, 50, 100];
+    errno("ibv_query_port_speed", || {
+        let block = context.driver()?.query_port(port.try_into().unwrap_or(0))?;
+        let pick = |table: &[u64], bits: u32| {
+            table
+                .get(bits.trailing_zeros() as usize)
+                .map_or(0, |it| *it)
+        };
+        speed.write(
+            pick(&LANES, block.phys_width.get()) * pick(&LANE_RATES, block.phys_speed.get()),
+        );
+        Ok(())
+    })
 }
 
 fn gid_entry(context: &Context, port_num: u32, gid_index: u32) -> Result<ibv_gid_entry> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ehca_driver::Event;
 
 use crate::abi::*;
-use crate::error::{errno, or_null, require};
+use crate::error::{errno, or_null, require, within};
 use crate::handle::{Body, Handle, Key, Owned};
 use crate::memory::Pd;
 use crate::qp::post_receives;
@@ -22,6 +22,7 @@ pub(crate) struct SharedReceives {
 
 impl Body for SharedReceives {
     type Public = ibv_srq;
+    const HANDLE: Option<usize> = Some(std::mem::offset_of!(ibv_srq, handle));
 
     fn key(&self) -> Option<Key> {
         Some(Key::Queue(self.driver.number()))
@@ -39,9 +40,12 @@ impl Body for SharedReceives {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_srq(pd: &Pd, init: &mut ibv_srq_init_attr) -> *const Srq {
     or_null("ibv_create_srq", || {
-        pd.context.adapter.require_alive()?;
+        pd.require_usable()?;
+        let most = pd.context.adapter.limits.max_wqes_wq.get();
+        within("max_wr", init.attr.max_wr, 0..=most)?;
+        within("max_sge", init.attr.max_sge, 0..=ehca_driver::Srq::MAX_SGES)?;
         let driver = pd.create_srq(init.attr.max_wr, init.attr.max_sge)?;
-        let depth = (driver.depth()).min(pd.context.adapter.limits.max_wqes_wq.get());
+        let depth = driver.depth().min(most);
         (init.attr.max_wr, init.attr.max_sge) = (depth, driver.sges());
         let public = ibv_srq {
             context: pd.context.pointer(),
@@ -62,7 +66,7 @@ extern "C" fn ibv_create_srq(pd: &Pd, init: &mut ibv_srq_init_attr) -> *const Sr
 #[unsafe(no_mangle)]
 extern "C" fn ibv_modify_srq(srq: &Srq, attr: &ibv_srq_attr, mask: u32) -> c_int {
     errno("ibv_modify_srq", || {
-        srq.context.adapter.require_alive()?;
+        srq.require_usable()?;
         require(mask & !IBV_SRQ_LIMIT == 0, "only the limit can be changed")?;
         if mask != 0 {
             srq.driver.arm(attr.srq_limit)?;
@@ -74,7 +78,7 @@ extern "C" fn ibv_modify_srq(srq: &Srq, attr: &ibv_srq_attr, mask: u32) -> c_int
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_srq(srq: &Srq, attr: &mut MaybeUninit<ibv_srq_attr>) -> c_int {
     errno("ibv_query_srq", || {
-        srq.context.adapter.require_alive()?;
+        srq.require_usable()?;
         attr.write(ibv_srq_attr {
             max_wr: srq.depth,
             max_sge: srq.driver.sges(),

@@ -1,4 +1,5 @@
-//! The verbs that we refuse. They are defined so that the real library never gets our objects.
+//! The verbs that we refuse. Defining them gives each a line in the log, and covers those that the
+//! real library would not pass to a provider.
 //!
 //! None reads an argument, and in C's calling convention the caller removes them.
 
@@ -18,7 +19,7 @@ macro_rules! refuse {
 
 refuse! {
     ibv_import_device, ibv_import_pd, ibv_import_mr, ibv_import_dm, ibv_reg_dmabuf_mr,
-    ibv_reg_mr_ex, ibv_alloc_dmah, verbs_open_device -> *mut c_void = std::ptr::null_mut();
+    ibv_alloc_dmah, verbs_open_device -> *mut c_void = std::ptr::null_mut();
     ibv_resize_cq, ibv_query_ece, ibv_set_ece, ibv_resolve_eth_l2_from_gid,
     ibv_dealloc_dmah -> c_int = libc::EOPNOTSUPP;
     // For the first, -1 says that the old region is still valid.

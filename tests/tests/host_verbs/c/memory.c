@@ -21,16 +21,17 @@ void heap_stack_and_mappings_carry_data(void)
 	make_pair(&a, &b, IBV_QPT_RC);
 	for (int from = 0; from < 4; from++) {
 		char *here = places[from], *there = places[(from + 1) % 4];
+		char *iova = (char *)0x500000 + (uintptr_t)there % sysconf(_SC_PAGESIZE);
 		struct ibv_mr *local = ibv_reg_mr(a.pd, here, LENGTH, ALL_ACCESS);
-		struct ibv_mr *remote = ibv_reg_mr_iova(b.pd, there, LENGTH, 0x5001, ALL_ACCESS);
+		struct ibv_mr *remote = ibv_reg_mr_iova(b.pd, there, LENGTH, (uintptr_t)iova, ALL_ACCESS);
 		CHECK(local && remote);
 		for (int index = 0; index < LENGTH; index++)
 			here[index] = expected[index] = rand();
 		struct ibv_sge sge = sge_of(local, 0, LENGTH);
-		CHECK(!run(&a, rdma(IBV_WR_RDMA_WRITE, (void *)0x5001, remote->rkey), sge));
+		CHECK(!run(&a, rdma(IBV_WR_RDMA_WRITE, iova, remote->rkey), sge));
 		CHECK(!memcmp(there, expected, LENGTH));
 		memset(here, 0, LENGTH);
-		CHECK(!run(&a, rdma(IBV_WR_RDMA_READ, (void *)0x5001, remote->rkey), sge));
+		CHECK(!run(&a, rdma(IBV_WR_RDMA_READ, iova, remote->rkey), sge));
 		CHECK(!memcmp(here, expected, LENGTH));
 		CHECK(!ibv_dereg_mr(local) && !ibv_dereg_mr(remote));
 	}

@@ -42,6 +42,14 @@ void make_side(struct side *side, enum ibv_qp_type type, bool shared_receives)
 	CHECK(side->qp = ibv_create_qp_ex(side->context, &qp));
 }
 
+void free_side(struct side *side)
+{
+	CHECK(!ibv_destroy_qp(side->qp) && !(side->srq && ibv_destroy_srq(side->srq)) && !ibv_destroy_cq(side->cq));
+	CHECK(!ibv_destroy_comp_channel(side->channel) && !ibv_dereg_mr(side->mr));
+	CHECK(!ibv_dealloc_pd(side->pd) && !ibv_close_device(side->context));
+	free(side->buffer);
+}
+
 void connect_side(struct side *side, uint16_t lid, uint32_t qp_num)
 {
 	bool rc = side->qp->qp_type == IBV_QPT_RC, ud = side->qp->qp_type == IBV_QPT_UD;

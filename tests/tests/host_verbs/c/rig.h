@@ -41,6 +41,7 @@ struct side {
 
 struct ibv_context *open_device(void);
 void make_side(struct side *side, enum ibv_qp_type type, bool shared_receives);
+void free_side(struct side *side);
 void connect_side(struct side *side, uint16_t lid, uint32_t qp_num);
 void make_pair(struct side *a, struct side *b, enum ibv_qp_type type);
 struct ibv_sge sge_of(struct ibv_mr *mr, size_t offset, uint32_t length);

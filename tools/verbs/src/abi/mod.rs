@@ -34,6 +34,7 @@ macro_rules! structures {
 mod attributes;
 #[cfg(test)]
 mod layout_test;
+pub(crate) mod newer;
 mod numbers;
 mod objects;
 

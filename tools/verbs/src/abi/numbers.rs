@@ -62,7 +62,8 @@ numbers! {
         IBV_ACCESS_HUGETLB = 1 << 7, IBV_ACCESS_OPTIONAL_RANGE = 0x3ff0_0000,
     }
     u32 {
-        IBV_QPT_RC = 2, IBV_QPT_UC = 3, IBV_QPT_UD = 4,
+        IBV_QPT_RC = 2, IBV_QPT_UC = 3, IBV_QPT_UD = 4, IBV_QPT_RAW_PACKET = 8,
+        IBV_QPT_XRC_RECV = 10, IBV_QPT_DRIVER = 0xff,
     }
     u32 {
         IBV_QPS_RESET = 0, IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_SQD = 4,

@@ -32,7 +32,7 @@ structures! {
     /// It grows at the front, and the header treats a NULL or missing function as unsupported.
     verbs_context {
         query_port: Function, unused_1: [Function; 24],
-        create_cq_ex: Function, unused_2: Function, query_device_ex: Function, unused_3: [Function; 5],
+        create_cq_ex: Function, r#priv: *const c_void, query_device_ex: Function, unused_3: [Function; 5],
         create_qp_ex: Function, unused_4: [Function; 4],
         _ABI_placeholder3: u64, sz: usize, context: ibv_context,
     }
@@ -77,6 +77,13 @@ structures! {
         wr_set_sge: Function, wr_set_sge_list: Function,
         wr_start: Function, wr_complete: Function, wr_abort: Function, wr_atomic_write: Function,
     }
+}
+
+/// Newer headers add operations at the end, and call them with no check.
+#[repr(C)]
+pub(crate) struct GrowingQp {
+    pub(crate) known: ibv_qp_ex,
+    pub(crate) newer_operations: [Function; 16],
 }
 
 /// Structures whose empty state is all zeros, as after `calloc`.

@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 
 use ehca_driver::{MigrationState, Modify, Mtu, QpState};
 
-use super::{Drain, Qp, transitions};
+use super::{Drain, Qp, transitions, values};
 use crate::abi::*;
-use crate::error::{Error, Result, errno, require};
+use crate::error::{errno, require};
 use crate::lock;
 use crate::memory::{access_flags, rights};
 
@@ -29,21 +29,21 @@ fn verbs_state(state: QpState) -> u32 {
     (STATES.iter().position(|&known| known == state)).map_or(IBV_QPS_ERR, |index| index as u32)
 }
 
-fn change(attr: &ibv_qp_attr, mask: u32, state: QpState) -> Result<Modify> {
+/// The values have been checked.
+fn change(attr: &ibv_qp_attr, mask: u32, port: u8, state: QpState) -> Modify {
     let mut change = Modify::to(state);
     macro_rules! set {
         ($($bit:ident => $method:ident($($value:expr),*),)*) => {
             $(if mask & $bit != 0 { change = change.$method($($value),*); })*
         };
     }
-    let no_such = |what| move || Error::invalid(format!("there is no such {what}"));
     set! {
         IBV_QP_ACCESS_FLAGS => access(rights(attr.qp_access_flags)),
         IBV_QP_PKEY_INDEX => pkey_index(attr.pkey_index),
-        IBV_QP_PORT => port(attr.port_num),
+        IBV_QP_PORT => port(port),
         IBV_QP_QKEY => qkey(attr.qkey),
         IBV_QP_AV => path(&attr.ah_attr.path()),
-        IBV_QP_PATH_MTU => mtu(Mtu(u8::try_from(attr.path_mtu).ok().ok_or_else(no_such("MTU"))?)),
+        IBV_QP_PATH_MTU => mtu(Mtu(attr.path_mtu as u8)),
         IBV_QP_TIMEOUT => timeout(attr.timeout),
         IBV_QP_RETRY_CNT => retry_count(attr.retry_cnt),
         IBV_QP_RNR_RETRY => rnr_retry_count(attr.rnr_retry),
@@ -56,19 +56,20 @@ fn change(attr: &ibv_qp_attr, mask: u32, state: QpState) -> Result<Modify> {
         IBV_QP_ALT_PATH => alternate(
             &attr.alt_ah_attr.path(), attr.alt_port_num, attr.alt_pkey_index, attr.alt_timeout
         ),
-        IBV_QP_PATH_MIG_STATE => migration(
-            *MIGRATION_STATES.get(attr.path_mig_state as usize).ok_or_else(no_such("migration state"))?
-        ),
+        IBV_QP_PATH_MIG_STATE => migration(MIGRATION_STATES[attr.path_mig_state as usize]),
     }
-    Ok(change)
+    change
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_modify_qp(qp: &Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
     errno("ibv_modify_qp", || {
-        qp.context.adapter.require_alive()?;
-        let has = |bit| mask & bit != 0;
+        qp.require_usable()?;
         let mut drain = lock(&qp.drain);
+        let limits = &qp.context.adapter.limits;
+        let own_port = || Ok(qp.driver.query()?.port);
+        let (mask, port) = values::check_as_uverbs(attr, mask, own_port, limits)?;
+        let has = |bit| mask & bit != 0;
         let from = verbs_state(qp.driver.state()?);
         let to = if has(IBV_QP_STATE) {
             attr.qp_state
@@ -78,21 +79,8 @@ extern "C" fn ibv_modify_qp(qp: &Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
         transitions::check(qp.driver.transport(), from, to, mask)?;
         let as_assumed = !has(IBV_QP_CUR_STATE) || attr.cur_qp_state == from;
         require(as_assumed, "cur_qp_state is not the current state")?;
-        let limits = &qp.context.adapter.limits;
-        let within = |bit, depth: u8, limit: u32| !has(bit) || u32::from(depth) <= limit;
-        require(
-            within(
-                IBV_QP_MAX_QP_RD_ATOMIC,
-                attr.max_rd_atomic,
-                limits.max_act_wqs_qp.get(),
-            ) && within(
-                IBV_QP_MAX_DEST_RD_ATOMIC,
-                attr.max_dest_rd_atomic,
-                limits.max_rr_qp.get(),
-            ),
-            "more outstanding reads than max_qp_rd_atom",
-        )?;
-        (qp.driver).modify(&change(attr, mask, STATES[to as usize])?)?;
+        values::check_ranges(attr, mask, limits)?;
+        (qp.driver).modify(&change(attr, mask, port, STATES[to as usize]))?;
         if from != to {
             *drain = Drain {
                 under_way: to == IBV_QPS_SQD,
@@ -100,7 +88,7 @@ extern "C" fn ibv_modify_qp(qp: &Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
             };
         }
         // SAFETY: `drain` keeps out the other writer.
-        unsafe { (*qp.public()).qp_base.state = to };
+        unsafe { (*qp.public()).known.qp_base.state = to };
         Ok(())
     })
 }
@@ -114,7 +102,7 @@ extern "C" fn ibv_query_qp<'a>(
     init: &mut MaybeUninit<ibv_qp_init_attr<'a>>,
 ) -> c_int {
     errno("ibv_query_qp", || {
-        qp.context.adapter.require_alive()?;
+        qp.require_usable()?;
         let drain = lock(&qp.drain);
         let now = qp.driver.query()?;
         let state = verbs_state(now.state);
@@ -148,7 +136,7 @@ extern "C" fn ibv_query_qp<'a>(
         });
         // SAFETY: `drain` keeps out the other writer of the state, and the rest is only read.
         let (qp_context, qp_type) = unsafe {
-            let public = &raw mut (*qp.public()).qp_base;
+            let public = &raw mut (*qp.public()).known.qp_base;
             (*public).state = state;
             ((*public).qp_context, (*public).qp_type)
         };

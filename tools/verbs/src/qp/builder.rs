@@ -9,7 +9,7 @@ use super::Qp;
 use super::post::{Request, scatter_list};
 use crate::abi::*;
 use crate::address::Ah;
-use crate::error::{Error, Result, errno, require};
+use crate::error::{Error, Result, quick_errno, require};
 use crate::lock;
 
 /// Its vectors are reused, so a steady stream of requests allocates nothing.
@@ -44,8 +44,8 @@ pub(super) fn operations(transport: Transport) -> u64 {
     }
 }
 
-pub(super) fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
-    ibv_qp_ex {
+pub(super) fn extend(qp_base: ibv_qp) -> GrowingQp {
+    let known = ibv_qp_ex {
         qp_base,
         comp_mask: 0,
         wr_id: 0,
@@ -71,6 +71,10 @@ pub(super) fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
         wr_complete: complete as _,
         wr_abort: abort as _,
         wr_atomic_write: refuse as _,
+    };
+    GrowingQp {
+        known,
+        newer_operations: [refuse as _; _],
     }
 }
 
@@ -82,7 +86,7 @@ extern "C" fn ibv_qp_to_qp_ex(qp: &Qp) -> Option<&Qp> {
 /// Other threads are kept out until `complete` or `abort`, since they share `wr_id` and `wr_flags`.
 extern "C" fn start(qp: &Qp) {
     // SAFETY: the mutex is the library's own.
-    unsafe { libc::pthread_mutex_lock(&raw mut (*qp.public()).qp_base.mutex) };
+    unsafe { libc::pthread_mutex_lock(&raw mut (*qp.public()).known.qp_base.mutex) };
 }
 
 unsafe extern "C" fn abort(qp: &Qp) {
@@ -93,14 +97,14 @@ unsafe extern "C" fn abort(qp: &Qp) {
         draft.failure = None;
     }
     // SAFETY: the caller holds it, from `start`.
-    unsafe { libc::pthread_mutex_unlock(&raw mut (*qp.public()).qp_base.mutex) };
+    unsafe { libc::pthread_mutex_unlock(&raw mut (*qp.public()).known.qp_base.mutex) };
 }
 
 unsafe extern "C" fn complete(qp: &Qp) -> c_int {
-    let result = post(qp);
+    let result = quick_errno("ibv_wr_complete", || post(qp));
     // SAFETY: the contract is the same.
     unsafe { abort(qp) };
-    errno("ibv_wr_complete", || result)
+    result
 }
 
 fn post(qp: &Qp) -> Result<()> {
@@ -135,7 +139,7 @@ fn add(qp: &Qp, opcode: u32, key: u32, address: u64, immediate: u32, operands: [
             return Err(ehca_driver::Error::QueueFull.into());
         }
         // SAFETY: only the thread that called `start` writes them.
-        let (id, flags) = unsafe { ((*qp.public()).wr_id, (*qp.public()).wr_flags) };
+        let (id, flags) = unsafe { ((*qp.public()).known.wr_id, (*qp.public()).known.wr_flags) };
         let request = Request {
             id,
             flags,

@@ -4,6 +4,7 @@ mod attributes;
 mod builder;
 mod post;
 mod transitions;
+mod values;
 
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
@@ -16,7 +17,7 @@ pub(crate) use post::{post_receives, post_recv, post_send};
 use crate::abi::*;
 use crate::context::Opened;
 use crate::cq::Cq;
-use crate::error::{Error, Result, errno, or_null, require, supported};
+use crate::error::{Error, Result, errno, or_null, require, supported, within};
 use crate::handle::{Body, Handle, Key, Owned};
 use crate::lock;
 use crate::memory::Pd;
@@ -47,7 +48,8 @@ struct Drain {
 }
 
 impl Body for Pair {
-    type Public = ibv_qp_ex;
+    type Public = GrowingQp;
+    const HANDLE: Option<usize> = Some(std::mem::offset_of!(ibv_qp, handle));
 
     fn key(&self) -> Option<Key> {
         Some(Key::Queue(self.driver.number()))
@@ -79,12 +81,15 @@ impl Body for Pair {
 /// `operations` are those of an extended queue pair.
 fn create(pd: &Pd, init: &mut ibv_qp_init_attr, operations: Option<u64>) -> Result<*const Qp> {
     let context = &*pd.context;
-    context.adapter.require_alive()?;
+    pd.require_usable()?;
     let transport = match init.qp_type {
         IBV_QPT_RC => Transport::Rc,
         IBV_QPT_UC => Transport::Uc,
         IBV_QPT_UD => Transport::Ud,
-        _ => return Err(Error::unsupported("types other than RC, UC and UD")),
+        IBV_QPT_RAW_PACKET..=IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => {
+            return Err(Error::unsupported("types other than RC, UC and UD"));
+        }
+        _ => return Err(Error::invalid("there is no such qp_type")),
     };
     let known = operations.is_none_or(|wanted| wanted & !builder::operations(transport) == 0);
     supported(known, "one of the send operations")?;
@@ -98,9 +103,18 @@ fn create(pd: &Pd, init: &mut ibv_qp_init_attr, operations: Option<u64>) -> Resu
     let srq = init.srq.map(|srq| srq.share_with(context)).transpose()?;
 
     let wanted = init.cap;
-    let fits =
-        wanted.max_send_sge <= MAX_SGES && (srq.is_some() || wanted.max_recv_sge <= MAX_SGES);
-    require(fits, "more scatter entries than max_sge")?;
+    let deepest = context.adapter.limits.max_wqes_wq.get();
+    within("cap.max_send_wr", wanted.max_send_wr, 0..=deepest)?;
+    within("cap.max_send_sge", wanted.max_send_sge, 0..=MAX_SGES)?;
+    if srq.is_none() {
+        within("cap.max_recv_wr", wanted.max_recv_wr, 0..=deepest)?;
+        within("cap.max_recv_sge", wanted.max_recv_sge, 0..=MAX_SGES)?;
+    }
+    let can_share = srq.is_none() || transport != Transport::Uc;
+    require(
+        can_share,
+        "a UC queue pair cannot use a shared receive queue",
+    )?;
     let mut options = QpOptions::default()
         .transport(transport)
         .send_depth(wanted.max_send_wr)
@@ -112,7 +126,7 @@ fn create(pd: &Pd, init: &mut ibv_qp_init_attr, operations: Option<u64>) -> Resu
         options = options.srq(&srq.driver);
     }
     let driver = pd.create_qp(&send_cq.driver, &receive_cq.driver, &options)?;
-    let (granted, deepest) = (driver.capacity(), context.adapter.limits.max_wqes_wq.get());
+    let granted = driver.capacity();
     // Programs make their next queue pair from this same structure, so it must stay acceptable.
     init.cap = ibv_qp_cap {
         max_send_wr: granted.send_depth.min(deepest),
@@ -178,7 +192,7 @@ pub(crate) unsafe extern "C" fn create_qp_ex(
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_destroy_qp(qp: Owned<Pair>) -> c_int {
-    if qp.get().context.adapter.require_alive().is_ok() && !lock(&qp.get().groups).is_empty() {
+    if qp.get().require_usable().is_ok() && !lock(&qp.get().groups).is_empty() {
         return Error::new(libc::EBUSY, "it is attached to a multicast group")
             .report("ibv_destroy_qp");
     }
@@ -188,7 +202,11 @@ extern "C" fn ibv_destroy_qp(qp: Owned<Pair>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_attach_mcast(qp: &Qp, gid: &Gid, lid: u16) -> c_int {
     errno("ibv_attach_mcast", || {
-        qp.context.adapter.require_alive()?;
+        qp.require_usable()?;
+        let is_ud = qp.driver.transport() == Transport::Ud;
+        require(is_ud, "only a UD queue pair can join a multicast group")?;
+        require(gid[0] == 0xff, "a multicast GID starts with 0xff")?;
+        within("lid", lid, 0xc000..=0xfffe)?;
         let mut groups = lock(&qp.groups);
         qp.driver.attach(*gid, lid)?;
         if !groups.contains(&(*gid, lid)) {
@@ -201,7 +219,7 @@ extern "C" fn ibv_attach_mcast(qp: &Qp, gid: &Gid, lid: u16) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_detach_mcast(qp: &Qp, gid: &Gid, lid: u16) -> c_int {
     errno("ibv_detach_mcast", || {
-        qp.context.adapter.require_alive()?;
+        qp.require_usable()?;
         let mut groups = lock(&qp.groups);
         qp.driver.detach(*gid, lid)?;
         groups.retain(|group| *group != (*gid, lid));

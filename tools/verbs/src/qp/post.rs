@@ -7,7 +7,7 @@ use ehca_driver::{Address, Data, ReceiveBatch, Remote, SendBatch, Sge, Transport
 
 use super::{Pair, Qp};
 use crate::abi::*;
-use crate::error::{Error, Result, errno, require};
+use crate::error::{Error, Result, quick_errno, require};
 
 /// A send request apart from its data, from either way of posting.
 pub(super) struct Request<A> {
@@ -163,7 +163,7 @@ fn post_list<'a, R>(
     bad: Option<&mut MaybeUninit<Option<&'a R>>>,
     post: impl FnOnce(&mut Option<&'a R>) -> Result<()>,
 ) -> c_int {
-    let failure = errno(verb, || post(&mut next));
+    let failure = quick_errno(verb, || post(&mut next));
     if let Some(bad) = bad.filter(|_| failure != 0) {
         bad.write(next);
     }

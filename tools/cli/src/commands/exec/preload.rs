@@ -20,9 +20,19 @@ use super::stage::Stage;
 
 static BYTES: &[u8] = ehca_verbs_embed::library!();
 const NAME: &str = "libehca_verbs.so";
+/// The library keeps its adapter and a thread to the end, and valgrind sees only pointers into them.
+const SUPPRESSIONS: &str = "{
+    ehca-keeps-its-adapter
+    Memcheck:Leak
+    match-leak-kinds: possible
+    ...
+    obj:*/libehca_verbs.so
+}
+";
 
 pub(super) struct Library {
-    _file: Option<File>,
+    /// Only a library that is not on the stage has one.
+    anonymous: Option<File>,
     path: PathBuf,
 }
 
@@ -46,9 +56,17 @@ impl Library {
     }
 
     fn on_stage(path: PathBuf) -> io::Result<Self> {
-        fs::write(&path, BYTES)?;
-        fs::set_permissions(&path, Permissions::from_mode(0o444))?;
-        Ok(Self { _file: None, path })
+        for (path, bytes) in [
+            (&path, BYTES),
+            (&path.with_extension("supp"), SUPPRESSIONS.as_bytes()),
+        ] {
+            fs::write(path, bytes)?;
+            fs::set_permissions(path, Permissions::from_mode(0o444))?;
+        }
+        Ok(Self {
+            anonymous: None,
+            path,
+        })
     }
 
     fn anonymous() -> anyhow::Result<Self> {
@@ -57,20 +75,29 @@ impl Library {
         let process = fs::canonicalize("/proc/self").context("/proc must be mounted")?;
         Ok(Self {
             path: process.join(format!("fd/{}", file.as_raw_fd())),
-            _file: Some(file),
+            anonymous: Some(file),
         })
     }
 
     pub(super) fn add_to(&self, command: &mut Command) {
-        let join = |parts: [Option<OsString>; 2]| {
+        let mut set = |name, separator, parts: [Option<OsString>; 2]| {
             let parts: Vec<_> = parts.into_iter().flatten().collect();
-            parts.join(OsStr::new(":"))
+            command.env(name, parts.join(OsStr::new(separator)));
         };
         let ours = Some(self.path.clone().into());
-        command.env("LD_PRELOAD", join([env::var_os("LD_PRELOAD"), ours]));
+        set("LD_PRELOAD", ":", [env::var_os("LD_PRELOAD"), ours]);
         // AddressSanitizer refuses to start behind a preloaded library, though ours passes its calls on.
         let lenient = Some("verify_asan_link_order=0".into());
-        command.env("ASAN_OPTIONS", join([lenient, env::var_os("ASAN_OPTIONS")]));
+        set("ASAN_OPTIONS", ":", [lenient, env::var_os("ASAN_OPTIONS")]);
+        if self.anonymous.is_none() {
+            let mut option = OsString::from("--suppressions=");
+            option.push(self.path.with_extension("supp"));
+            set(
+                "VALGRIND_OPTS",
+                " ",
+                [Some(option), env::var_os("VALGRIND_OPTS")],
+            );
+        }
     }
 }
 

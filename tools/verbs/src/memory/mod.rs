@@ -1,5 +1,8 @@
 //! Protection domains, memory regions and memory windows.
 
+mod buffer;
+mod pinning;
+
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 
@@ -18,6 +21,7 @@ type Mw = Handle<Bindable>;
 
 impl Body for ehca_driver::Pd {
     type Public = ibv_pd;
+    const HANDLE: Option<usize> = Some(std::mem::offset_of!(ibv_pd, handle));
 }
 
 pub(crate) struct Registered {
@@ -27,6 +31,7 @@ pub(crate) struct Registered {
 
 impl Body for Registered {
     type Public = ibv_mr;
+    const HANDLE: Option<usize> = Some(std::mem::offset_of!(ibv_mr, handle));
 }
 
 pub(crate) struct Bindable {
@@ -40,6 +45,7 @@ pub(crate) struct Bindable {
 
 impl Body for Bindable {
     type Public = ibv_mw;
+    const HANDLE: Option<usize> = Some(std::mem::offset_of!(ibv_mw, handle));
 }
 
 const RIGHTS: [(u32, Rights); 5] = [
@@ -77,37 +83,65 @@ extern "C" fn ibv_dealloc_pd(pd: Owned<ehca_driver::Pd>) -> c_int {
     Handle::destroy("ibv_dealloc_pd", pd)
 }
 
-/// Refuses what the kernel could not pin, without making all of it resident: a range with a hole,
-/// or one whose first or last page has too little access.
-fn probe(start: *mut c_void, length: usize, writable: bool) -> Result<()> {
-    let page_size = rustix::param::page_size();
-    let last = (length.checked_sub(1)).and_then(|span| start.addr().checked_add(span));
-    let last = last.ok_or(Error::invalid("the range is empty, or wraps around"))?;
-    let [first, last] = [start.addr(), last].map(|at| start.with_addr(at & !(page_size - 1)));
-    let advice = match writable {
-        true => libc::MADV_POPULATE_WRITE,
-        false => libc::MADV_POPULATE_READ,
+/// The checks are those of Linux's `ib_uverbs_reg_mr`, in its order.
+///
+/// # Safety
+/// The program must have asked for the adapter to reach this memory.
+unsafe fn register(
+    pd: &Pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: u32,
+) -> Result<*const Mr> {
+    pd.context.adapter.require_alive()?;
+    let offset_mask = rustix::param::page_size() as u64 - 1;
+    let agree = (addr.addr() as u64 ^ iova) & offset_mask == 0;
+    require(
+        agree,
+        "iova and addr must have the same offset in their pages",
+    )?;
+    supported(access & IBV_ACCESS_ON_DEMAND == 0, "on-demand paging")?;
+    let hints = IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
+    let known = access_flags(Rights::all()) | IBV_ACCESS_ZERO_BASED | hints;
+    require(access & !known == 0, "an access flag is unknown")?;
+    require(
+        access & IBV_ACCESS_LOCAL_WRITE != 0
+            || access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) == 0,
+        "IBV_ACCESS_REMOTE_WRITE and IBV_ACCESS_REMOTE_ATOMIC need IBV_ACCESS_LOCAL_WRITE",
+    )?;
+    pd.check_handle()?;
+    require(
+        length > 0,
+        "length is 0, and a region needs at least one byte",
+    )?;
+    // Linux pins for writing if a window could later grant that.
+    let is_written = access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND) != 0;
+    pinning::check(addr, length, is_written)?;
+    let iova = if access & IBV_ACCESS_ZERO_BASED != 0 {
+        0
+    } else {
+        iova
     };
-    // SAFETY: these calls check the addresses and change no byte.
-    let (mapped, accessible) = unsafe {
-        let populate = |page, length| libc::madvise(page, length, advice) == 0;
-        let kernel_can_tell = populate(first, 0);
-        (
-            // The system call, because libc's function is a cancellation point.
-            libc::syscall(
-                libc::SYS_msync,
-                first,
-                last.addr() - first.addr() + 1,
-                libc::MS_ASYNC,
-            ) == 0,
-            !kernel_can_tell || populate(first, 1) && populate(last, 1),
-        )
+    let fits = iova.checked_add(length as u64 - 1).is_some();
+    require(fits, "the range from iova wraps around")?;
+    // SAFETY: as the caller promises.
+    let region = unsafe { pd.register(addr.cast(), length, iova, rights(access)) }?;
+    let public = ibv_mr {
+        context: pd.context.pointer(),
+        pd: pd.pointer(),
+        addr,
+        length,
+        handle: region.lkey(),
+        lkey: region.lkey(),
+        rkey: region.rkey(),
     };
-    match (mapped, accessible) {
-        (false, _) => Err(Error::new(libc::EFAULT, "the range is not all mapped")),
-        (_, false) => Err(Error::new(libc::EFAULT, "the mapping forbids that access")),
-        _ => Ok(()),
-    }
+    let _pd = pd.share();
+    Ok(Handle::create(
+        &pd.context,
+        public,
+        Registered { region, _pd },
+    ))
 }
 
 #[unsafe(no_mangle)]
@@ -118,32 +152,9 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     iova: u64,
     access: u32,
 ) -> *const Mr {
-    or_null("ibv_reg_mr", || {
-        pd.context.adapter.require_alive()?;
-        supported(access & IBV_ACCESS_ON_DEMAND == 0, "on-demand paging")?;
-        let hints = IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
-        let known = access_flags(Rights::all()) | IBV_ACCESS_ZERO_BASED | hints;
-        require(access & !known == 0, "an access flag is unknown")?;
-        let (rights, zero_based) = (rights(access), access & IBV_ACCESS_ZERO_BASED != 0);
-        probe(addr, length, rights.contains(Rights::LOCAL_WRITE))?;
-        let iova = if zero_based { 0 } else { iova };
-        // SAFETY: the memory is the program's, which asks for just this.
-        let region = unsafe { pd.register(addr.cast(), length, iova, rights) }?;
-        let public = ibv_mr {
-            context: pd.context.pointer(),
-            pd: pd.pointer(),
-            addr,
-            length,
-            handle: region.lkey(),
-            lkey: region.lkey(),
-            rkey: region.rkey(),
-        };
-        let _pd = pd.share();
-        Ok(Handle::create(
-            &pd.context,
-            public,
-            Registered { region, _pd },
-        ))
+    // SAFETY: the memory is the program's, which asks for just this.
+    or_null("ibv_reg_mr", || unsafe {
+        register(pd, addr, length, iova, access)
     })
 }
 
@@ -178,7 +189,7 @@ extern "C" fn ibv_dereg_mr(mr: Owned<Registered>) -> c_int {
 pub(crate) extern "C" fn alloc_mw(pd: &Pd, r#type: u32) -> *const Mw {
     static NOTHING: u8 = 0;
     or_null("ibv_alloc_mw", || {
-        pd.context.adapter.require_alive()?;
+        pd.require_usable()?;
         supported(r#type != IBV_MW_TYPE_2, "type 2 windows")?;
         require(r#type == IBV_MW_TYPE_1, "there is no such type of window")?;
         let nothing = (&raw const NOTHING).cast_mut();
