@@ -2,6 +2,8 @@
 //!
 //! The ignored tests need the packages in `.ci/verbs.packages`, and `guest` needs a guest image too.
 
+mod cm;
+mod cm_guest;
 mod command;
 mod compiler;
 mod guest;
@@ -10,3 +12,4 @@ mod process;
 mod sandbox;
 mod scenarios;
 mod stock;
+mod sysfs;

@@ -176,6 +176,7 @@ extern "C" fn disown() {
     let (old, null) = (std::ptr::from_ref(adapter).cast_mut(), std::ptr::null_mut());
     if (CURRENT.compare_exchange(old, null, Ordering::AcqRel, Ordering::Acquire)).is_ok() {
         adapter.state.store(INHERITED, Ordering::Relaxed);
+        crate::device::renew();
         // SAFETY: an inherited adapter is neither used nor dropped. The child's copy of the socket
         // would keep the parent's adapter on the subnet after the parent's end.
         unsafe { rustix::io::close(adapter.link.as_fd().as_raw_fd()) };

@@ -10,7 +10,7 @@ use ehca_driver::Event;
 
 use crate::abi::*;
 use crate::adapter::Adapter;
-use crate::device::{DEVICE, Device};
+use crate::device::{self, Device};
 use crate::error::{Result, or_minus_one, or_null};
 use crate::handle::{Key, Object};
 use crate::notices::Notices;
@@ -124,7 +124,7 @@ fn public(events: &Notices) -> verbs_context {
         r#priv: crate::loader::refusing_provider(),
         sz: size_of::<verbs_context>(),
         context: ibv_context {
-            device: (&raw const DEVICE).cast(),
+            device: std::ptr::from_ref(device::current()).cast(),
             ops,
             // Some programs duplicate it before they learn that importing is not supported.
             cmd_fd: events.descriptor(),

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::abi::*;
 use crate::adapter::Adapter;
@@ -13,7 +14,7 @@ pub(crate) struct Device {
     not_theirs: [usize; 32],
 }
 
-pub(crate) static DEVICE: Device = Device {
+const DEVICE: Device = Device {
     public: ibv_device {
         _ops: [0; 2],
         node_type: IBV_NODE_CA,
@@ -26,6 +27,20 @@ pub(crate) static DEVICE: Device = Device {
     not_theirs: [0; _],
 };
 
+/// librdmacm asks for a device's GUID once, and knows the device by its address. A forked child has an
+/// adapter with another GUID, so it needs a device at another address. It takes the next of these.
+static DEVICES: [Device; 8] = [DEVICE; _];
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) fn current() -> &'static Device {
+    &DEVICES[FORKS.load(Ordering::Relaxed) % DEVICES.len()]
+}
+
+/// The process has let go of its parent's adapter.
+pub(crate) fn renew() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+}
+
 type List = [Option<&'static Device>; 2];
 
 /// Each caller gets its own list, since some sort or filter it in place.
@@ -34,7 +49,7 @@ extern "C" fn ibv_get_device_list(count: Option<&mut MaybeUninit<c_int>>) -> Box
     if let Some(count) = count {
         count.write(1);
     }
-    Box::new([Some(&DEVICE), None])
+    Box::new([Some(current()), None])
 }
 
 #[unsafe(no_mangle)]
@@ -42,7 +57,7 @@ extern "C" fn ibv_free_device_list(_: Option<Box<List>>) {}
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_name(_: *const Device) -> *const c_char {
-    DEVICE.public.name.as_ptr().cast()
+    current().public.name.as_ptr().cast()
 }
 
 /// The kernel has no index for it.

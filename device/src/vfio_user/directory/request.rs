@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 /// Numbers such as `id` are the client's own.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Takes a port, or changes how `id` holds one. Port 0 asks for any. The answer is the port.
+    /// Takes a port, or changes how `id` holds one. Port 0 asks for any. The answer is the port, or
+    /// null if it is in use.
     Bind {
         id: u32,
         binding: Binding,

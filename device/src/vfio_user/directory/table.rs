@@ -71,9 +71,8 @@ impl Tenant {
                     return Err(Refusal::invalid("it is bound to another port"));
                 }
                 let taken = ports.bind((self.number, id), binding);
-                let taken = taken.ok_or(Refusal::new(Errno::ADDRINUSE, "the port is in use"))?;
-                self.ports.insert(id, taken);
-                serde_json::to_writer(out, &taken.port)
+                self.ports.extend(taken.map(|service| (id, service)));
+                serde_json::to_writer(out, &taken.map(|service| service.port))
             }
             Request::Release { id } => {
                 if let Some(service) = self.ports.remove(&id) {

@@ -1,6 +1,5 @@
 //! The connection manager's surroundings: the adapter's QP1s, the server's directory, and the machine.
 
-use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
@@ -177,13 +176,17 @@ impl Host for Link {
             .adapter
             .client()
             .ask_directory(&Request::Bind { id, binding });
-        answer.map_err(|error: io::Error| match error.raw_os_error() {
-            Some(libc::EADDRINUSE) => {
-                Refusal(libc::EADDRINUSE, "a program on this subnet has the port")
+        match answer {
+            Ok(Some(port)) => Ok(port),
+            Ok(None) => Err(Refusal(
+                libc::EADDRINUSE,
+                "a program on this subnet has the port",
+            )),
+            Err(error) if error.raw_os_error() == Some(libc::ENOTSUP) => {
+                Err(Refusal(libc::ENODEV, "the server is too old for RDMA CM"))
             }
-            Some(libc::ENOTSUP) => Refusal(libc::ENODEV, "the server is too old for RDMA CM"),
-            _ => LOST,
-        })
+            Err(_) => Err(LOST),
+        }
     }
 
     fn release(&mut self, id: u32) {

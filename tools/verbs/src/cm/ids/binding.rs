@@ -150,6 +150,7 @@ impl Manager {
             LONGEST_BACKLOG
         };
         (id.state, id.binding) = (State::Listening { room }, Some(binding));
+        log::info!("RDMA CM listens on port {}", binding.service.port);
         self.listeners.insert((id.source_service_id(), number));
         self.neighbours.set_listening(host, &mut self.queries, true)
     }
