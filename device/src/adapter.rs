@@ -2,63 +2,32 @@
 
 use std::sync::Arc;
 
-use ehca_mmio::hypercall::{Opcode, ReturnCode};
-use serde::{Deserialize, Serialize};
+use ehca_mmio::hypercall::Opcode;
 
+use crate::error::Error;
+use crate::hca::Hca;
+use crate::interface::{Bar, InterruptSink, Reply};
+use crate::memory::{Backing, Memory};
+use crate::mistake::Mistake;
 use crate::record::Input;
-use crate::{Backing, Error, Mistake, Subnet};
-
-/// One of the PCI function's two address ranges.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Bar {
-    /// BAR0: identification, extensions and the hypercall mailbox.
-    Control,
-    /// BAR2: the register pages of queue pairs and completion queues.
-    Pages,
-}
-
-/// What a hypercall gives back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Reply {
-    /// r3.
-    pub code: ReturnCode,
-    /// r4 to r12.
-    pub outputs: [u64; 9],
-}
-
-/// Where an adapter's interrupts go. Any `FnMut(u16)` is one.
-pub trait InterruptSink: Send + 'static {
-    /// Signals an edge on a vector. The subnet is locked, so this must not block or call back.
-    fn raise(&mut self, vector: u16);
-}
-
-impl<F: FnMut(u16) + Send + 'static> InterruptSink for F {
-    fn raise(&mut self, vector: u16) {
-        self(vector);
-    }
-}
+use crate::subnet::{Membership, Subnet};
 
 /// One eHCA. Clones are the same adapter, which leaves its subnet when the last is dropped.
 ///
 /// A call is complete when it returns. Work that a doorbell announces is done when the subnet is
 /// next stepped.
 #[derive(Clone)]
-pub struct Adapter(pub(crate) Arc<Membership>);
+pub struct Adapter(Arc<Membership>);
 
-pub(crate) struct Membership {
-    pub(crate) subnet: Subnet,
-    pub(crate) index: usize,
-}
+impl Subnet {
+    /// Adds an adapter at the lowest free index. It reaches `memory` and interrupts through `sink`.
+    pub fn attach(&self, memory: Memory, sink: impl InterruptSink) -> Result<Adapter, Error> {
+        self.add_member(memory, Box::new(sink)).map(Adapter)
+    }
 
-impl Drop for Membership {
-    fn drop(&mut self) {
-        let adapter = self.index;
-        // The embedder's sink and memory are dropped once the subnet is unlocked.
-        let _remains = self.subnet.give(
-            |fabric| fabric.detach(adapter),
-            |_| Input::Detach { adapter },
-        );
+    /// The adapter at `index`.
+    pub fn adapter(&self, index: usize) -> Option<Adapter> {
+        self.member(index).map(Adapter)
     }
 }
 
@@ -79,11 +48,16 @@ impl Adapter {
         &self.0.subnet
     }
 
+    /// A call that is no input: no recording needs it.
+    fn with<T>(&self, call: impl FnOnce(&mut Hca) -> T) -> T {
+        (self.subnet().lock().fabric).with(self.index(), |hca, _| call(hca))
+    }
+
     /// Makes a hypercall with r4 to r12, and leaves the mailbox as it is.
     pub fn hypercall(&self, opcode: Opcode, args: [u64; 9]) -> Reply {
         let adapter = self.index();
-        self.subnet().give(
-            |fabric| fabric.with(adapter, |hca, bus| hca.hypercall(bus, opcode, args)),
+        self.subnet().apply(
+            |fabric| fabric.with(adapter, |hca, faults| hca.hypercall(opcode, args, faults)),
             |reply| Input::Hypercall {
                 adapter,
                 opcode: opcode.0,
@@ -99,9 +73,9 @@ impl Adapter {
     #[inline]
     pub fn mmio_read(&self, bar: Bar, offset: u64, data: &mut [u8]) {
         let adapter = self.index();
-        self.subnet().give(
+        self.subnet().apply(
             |fabric| {
-                fabric.with(adapter, |hca, bus| hca.mmio_read(bus, bar, offset, data));
+                fabric.with(adapter, |hca, _| hca.mmio_read(bar, offset, data));
                 data
             },
             |data| Input::Load {
@@ -117,8 +91,12 @@ impl Adapter {
     #[inline]
     pub fn mmio_write(&self, bar: Bar, offset: u64, data: &[u8]) {
         let adapter = self.index();
-        self.subnet().give(
-            |fabric| fabric.with(adapter, |hca, bus| hca.mmio_write(bus, bar, offset, data)),
+        self.subnet().apply(
+            |fabric| {
+                fabric.with(adapter, |hca, faults| {
+                    hca.mmio_write(bar, offset, data, faults)
+                })
+            },
             |()| Input::Store {
                 adapter,
                 bar,
@@ -144,30 +122,30 @@ impl Adapter {
 
     /// Gives the adapter `size` bytes of memory at a DMA address.
     pub fn map(&self, address: u64, size: u64, backing: Backing) -> Result<(), Error> {
-        self.subnet().lock().bus.memories[self.index()].map(address, size, backing)
+        self.with(|hca| hca.memory.map(address, size, backing))
     }
 
     /// Removes the maps within a range, which must not split one. Nothing touches them afterwards.
     pub fn unmap(&self, address: u64, size: u64) -> Result<(), Error> {
-        self.subnet().lock().bus.memories[self.index()].unmap(address, size)
+        self.with(|hca| hca.memory.unmap(address, size))
     }
 
     /// Removes every map.
     pub fn unmap_all(&self) {
-        self.subnet().lock().bus.memories[self.index()].unmap_all();
+        self.with(|hca| hca.memory.unmap_all());
     }
 
     /// Reads guest memory as the adapter would, for a debugger. The read is not recorded.
     pub fn read_memory(&self, address: u64, data: &mut [u8]) -> Result<(), Error> {
-        let read = self.subnet().lock().bus.memories[self.index()].peek(address, data);
+        let read = self.with(|hca| hca.memory.peek(address, data));
         read.map_err(|failure| Error::Invalid(failure.to_string()))
     }
 
     /// Frees every resource and restores both ports. DMA maps, counters, mistakes and a pause survive.
     pub fn reset(&self) {
         let adapter = self.index();
-        self.subnet().give(
-            |fabric| fabric.with(adapter, |hca, bus| hca.reset(bus)),
+        self.subnet().apply(
+            |fabric| fabric.with(adapter, |hca, _| hca.reset()),
             |()| Input::Reset { adapter },
         );
     }
@@ -184,19 +162,19 @@ impl Adapter {
 
     pub(crate) fn set_paused(&self, paused: bool) {
         let adapter = self.index();
-        self.subnet().give(
-            |fabric| fabric.with(adapter, |hca, bus| hca.set_paused(bus, paused)),
+        self.subnet().apply(
+            |fabric| fabric.with(adapter, |hca, _| hca.set_paused(paused)),
             |()| Input::Pause { adapter, paused },
         );
     }
 
     /// The latest 64 different driver mistakes, oldest first.
     pub fn mistakes(&self) -> Vec<Mistake> {
-        (self.subnet().lock()).with(self.index(), |hca, _| hca.mistakes.to_vec())
+        self.with(|hca| hca.monitor.mistakes.to_vec())
     }
 
     /// The same, and forgets them.
     pub fn take_mistakes(&self) -> Vec<Mistake> {
-        (self.subnet().lock()).with(self.index(), |hca, _| hca.mistakes.take())
+        self.with(|hca| hca.monitor.mistakes.take())
     }
 }

@@ -5,7 +5,7 @@
 #[non_exhaustive]
 pub enum Error {
     /// The subnet has no room for another adapter.
-    #[error("a subnet has at most {} adapters", crate::fabric::MAX_ADAPTERS)]
+    #[error("a subnet has at most {} adapters", crate::offer::MAX_ADAPTERS)]
     SubnetFull,
     /// No adapter has this index.
     #[error("there is no adapter {0}")]

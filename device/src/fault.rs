@@ -8,7 +8,7 @@ use ehca_mmio::hypercall::{Opcode, ReturnCode};
 use serde::{Deserialize, Serialize};
 
 use crate::error::require;
-use crate::{Error, FaultStatus, Kind};
+use crate::{Error, Kind};
 
 const MAX_FAULTS: usize = 256;
 const MAX_DELAY: Duration = Duration::from_secs(3600);
@@ -132,12 +132,12 @@ impl Fault {
             !has_both,
             "a fault has a rate or hits the nth match, not both",
         )?;
-        let is_adapter = |adapter| adapter < crate::fabric::MAX_ADAPTERS;
+        let is_adapter = |adapter| adapter < crate::offer::MAX_ADAPTERS;
         require(
             self.adapter.is_none_or(is_adapter),
             "no adapter can have that index",
         )?;
-        let is_number = |qp| qp <= crate::hca::LAST_QP;
+        let is_number = |qp| qp <= crate::offer::LAST_QP;
         require(
             self.qp.is_none_or(is_number),
             "no queue pair can have that number",
@@ -275,13 +275,9 @@ impl Faults {
         rule.map_or(0, |rule| rule.fired)
     }
 
-    pub(crate) fn status(&self) -> Vec<FaultStatus> {
-        let status = |rule: &Rule| FaultStatus {
-            id: rule.id,
-            fault: rule.fault.clone(),
-            fired: rule.fired,
-        };
-        self.rules.iter().map(status).collect()
+    /// Each rule, and how often it has fired.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (FaultId, &Fault, u64)> {
+        (self.rules.iter()).map(|rule| (rule.id, &rule.fault, rule.fired))
     }
 
     #[inline]
@@ -299,6 +295,17 @@ impl Faults {
             }
         }
         action
+    }
+
+    /// Whether any rule could match a packet of this sender.
+    #[inline]
+    pub(crate) fn may_hit(&self, sender: Option<(usize, u32)>) -> bool {
+        let (adapter, qp) = sender.unzip();
+        self.rules.iter().any(|Rule { fault, .. }| {
+            (fault.adapter.is_none() || fault.adapter == adapter)
+                && (fault.qp.is_none() || fault.qp == qp)
+                && fault.action.hits_packets()
+        })
     }
 
     /// `sender` is an adapter and a queue pair, unless the packet is the subnet's own or was injected.

@@ -34,6 +34,7 @@ mod error;
 mod fabric;
 mod fault;
 mod hca;
+mod interface;
 mod memory;
 mod mistake;
 mod offer;
@@ -41,29 +42,29 @@ mod pci;
 mod record;
 mod replay;
 mod runner;
+mod socket;
 mod status;
 mod subnet;
+mod sync;
+mod time;
 mod trace;
 pub mod vfio_user;
 
-pub use adapter::{Adapter, Bar, InterruptSink, Reply};
+pub use adapter::Adapter;
 pub use error::Error;
+pub use fabric::Step;
 pub use fault::{Action, Fault, FaultId};
+pub use interface::{Bar, InterruptSink, Reply};
 pub use memory::{Backing, Memory};
 pub use mistake::Mistake;
 pub use pci::{Msi, MsiSink, PciFunction, PciIds};
 pub use replay::{Replay, ReplayError};
 pub use runner::Runner;
 pub use status::{AdapterStatus, Counters, FaultStatus, PortStatus, QpStatus, Status};
-pub use subnet::{Step, Subnet};
+pub use subnet::Subnet;
 pub use trace::{Trace, TraceEvent, Traced};
 
 pub use ehca_qp::{Grh, Kind, Packet, Psn, Syndrome, Transport};
 pub use {ehca_mmio as mmio, vm_memory};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// A panic in an embedder's callback must not take the other adapters with it, so poison is ignored.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub(crate) use sync::lock;

@@ -9,6 +9,11 @@ use ehca_mmio::query::{Capabilities, PageSizes};
 use ehca_mmio::work::MAX_SGES;
 use ehca_qp::READ_SLOTS;
 
+pub(crate) const MAX_ADAPTERS: usize = 256;
+/// The lowest number of a driver's queue pair. Numbers 2 and 3 are those of the firmware's own agents.
+pub(crate) const FIRST_QP: u32 = 4;
+pub(crate) const LAST_QP: u32 = FIRST_QP + Offer::CURRENT.queue_pairs - 1;
+
 /// The feature bits and limits of each adapter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Offer {

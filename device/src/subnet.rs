@@ -1,20 +1,25 @@
 //! The handle to a subnet: its adapters, its time, and everything done to it from outside.
 
 use std::io::{self, Write};
+use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Duration;
 
-use ehca_qp::Nanos;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::adapter::Membership;
 use crate::capture::Capture;
-use crate::error::require;
-use crate::fabric::Fabric;
+use crate::error::{Error, require};
+use crate::fabric::{Fabric, Step};
+use crate::fault::{Fault, FaultId};
+use crate::interface::InterruptSink;
+use crate::memory::Memory;
+use crate::memory::tap::Tap;
 use crate::record::{Input, Recorder};
-use crate::{Adapter, Error, Fault, FaultId, InterruptSink, Memory, Status, Trace};
+use crate::status::Status;
+use crate::time::{NEVER, nanos};
+use crate::trace::Trace;
 
 /// Enough for hundreds of 2 GiB messages. It ends a guest that writes its own work for ever.
 const MOST_STEPS: u32 = 1 << 22;
@@ -29,36 +34,73 @@ pub struct Subnet(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    fabric: Mutex<Fabric>,
+    state: Mutex<State>,
     waiters: AtomicU32,
     wake: OnceLock<OwnedFd>,
 }
 
-/// What a step leaves to do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Step {
-    /// Work is waiting.
-    pub busy: bool,
-    /// A shadow doorbell is being watched, so work can appear with no wake-up.
-    pub polling: bool,
-    /// When a timer may next be due.
-    pub timer: Option<Duration>,
+/// The core, and what the doors keep beside it under the same lock.
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) fabric: Fabric,
+    recorder: Option<Recorder>,
+    /// By adapter index.
+    members: Vec<Weak<Membership>>,
+    /// What the last step said, while no wake-up has corrected it.
+    promised: Option<Step>,
+    /// The wake descriptor has been signalled.
+    woken: bool,
 }
 
-impl Step {
-    /// When to step again on real time, unless [`Subnet::wake_fd`] becomes readable first.
-    pub fn deadline(&self, now: Duration) -> Option<Duration> {
-        match self.busy || self.polling {
-            true => Some(now),
-            false => self.timer,
+impl State {
+    #[inline]
+    fn outlook(&self) -> Step {
+        let flush = self.recorder.as_ref().and_then(Recorder::flush_time);
+        self.fabric.outlook(flush.unwrap_or(NEVER))
+    }
+
+    /// Hands the recorder what the adapters have read and done, and the input that caused it.
+    fn record(&mut self, input: Option<Input>) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.add(self.fabric.now(), self.fabric.taps(), input);
+            if recorder.has_failed() {
+                self.remove_taps();
+            }
         }
+    }
+
+    fn remove_taps(&mut self) {
+        self.fabric.with_each(|hca, _| hca.memory.tap = None);
+    }
+
+    #[inline]
+    fn step(&mut self, now: Duration) -> Step {
+        let has_changed = self.fabric.step(nanos(now));
+        if self.recorder.is_some() {
+            let busy = self.fabric.has_turns();
+            self.record(has_changed.then_some(Input::Step { busy }));
+        }
+        let step = self.outlook();
+        self.promised = (!step.busy && !step.polling).then_some(step);
+        step
     }
 }
 
-/// A time as the core keeps it. The last value is left to mean "never".
-pub(crate) fn nanos(time: Duration) -> Nanos {
-    time.as_nanos().min((Nanos::MAX / 2).into()) as Nanos
+/// An adapter's place in a subnet, which it leaves when this is dropped.
+pub(crate) struct Membership {
+    pub(crate) subnet: Subnet,
+    pub(crate) index: usize,
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let adapter = self.index;
+        // The embedder's sink and memory are dropped once the subnet is unlocked.
+        let _remains = (self.subnet).apply(
+            |fabric| fabric.detach(adapter),
+            |_| Input::Detach { adapter },
+        );
+    }
 }
 
 impl Subnet {
@@ -68,89 +110,101 @@ impl Subnet {
     }
 
     #[inline]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Fabric> {
-        self.0.fabric.try_lock().unwrap_or_else(|_| {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.state.try_lock().unwrap_or_else(|_| {
             self.0.waiters.fetch_add(1, Ordering::Relaxed);
-            let fabric = crate::lock(&self.0.fabric);
+            let state = crate::sync::lock(&self.0.state);
             self.0.waiters.fetch_sub(1, Ordering::Relaxed);
-            fabric
+            state
         })
     }
 
-    /// Gives the subnet one input, which `describe` puts into words for a recording.
+    /// Applies one input, which `describe` names for a recording.
     #[inline]
-    pub(crate) fn give<T>(
+    pub(crate) fn apply<T>(
         &self,
         apply: impl FnOnce(&mut Fabric) -> T,
         describe: impl FnOnce(&T) -> Input,
     ) -> T {
-        let mut fabric = self.lock();
-        let outcome = apply(&mut fabric);
-        fabric.notify();
-        if fabric.recorder.is_some() {
-            fabric.record(Some(describe(&outcome)));
+        let mut state = self.lock();
+        let outcome = apply(&mut state.fabric);
+        state.fabric.notify();
+        if state.recorder.is_some() {
+            state.record(Some(describe(&outcome)));
         }
+        // Whoever steps the subnet may be asleep, and must be told of new work.
         if let Some(wake) = self.0.wake.get()
-            && fabric.must_wake()
+            && state
+                .promised
+                .is_some_and(|promised| promised != state.outlook())
         {
+            (state.promised, state.woken) = (None, true);
             // It fails only when the count is full, and then it is readable already.
             _ = rustix::io::write(wake, &1_u64.to_ne_bytes());
         }
         outcome
     }
 
-    /// Adds an adapter at the lowest free index. It reaches `memory` and interrupts through `sink`.
-    pub fn attach(&self, memory: Memory, sink: impl InterruptSink) -> Result<Adapter, Error> {
-        let mut parts = Some((memory, Box::new(sink) as Box<dyn InterruptSink>));
-        let attach = |fabric: &mut Fabric| {
-            let index = fabric.free_index().ok_or(Error::SubnetFull)?;
-            let subnet = self.clone();
-            let membership = Arc::new(Membership { subnet, index });
-            // Taken only now, so that after a refusal they are dropped with the subnet unlocked.
-            let (memory, sink) = parts.take().expect("this runs once");
-            fabric.attach(index, memory, sink, Arc::downgrade(&membership));
-            Ok(Adapter(membership))
-        };
-        self.give(attach, |_| Input::Attach)
+    /// After a refusal, the embedder's memory and sink are dropped with the subnet unlocked.
+    pub(crate) fn add_member(
+        &self,
+        mut memory: Memory,
+        sink: Box<dyn InterruptSink>,
+    ) -> Result<Arc<Membership>, Error> {
+        let mut state = self.lock();
+        let index = state.fabric.free_index().ok_or(Error::SubnetFull)?;
+        memory.tap = state.recorder.is_some().then(Tap::recording);
+        state.fabric.attach(index, memory, sink);
+        state.record(Some(Input::Attach));
+        let subnet = self.clone();
+        let member = Arc::new(Membership { subnet, index });
+        if index == state.members.len() {
+            state.members.push(Weak::new());
+        }
+        state.members[index] = Arc::downgrade(&member);
+        Ok(member)
     }
 
-    /// The adapter at `index`.
-    pub fn adapter(&self, index: usize) -> Option<Adapter> {
-        self.lock().membership(index).map(Adapter)
+    pub(crate) fn member(&self, index: usize) -> Option<Arc<Membership>> {
+        self.lock().members.get(index)?.upgrade()
     }
 
     /// The latest time that a step was given.
     pub fn now(&self) -> Duration {
-        Duration::from_nanos(self.lock().bus.now)
+        Duration::from_nanos(self.lock().fabric.now())
+    }
+
+    /// Moves the time on with no step, so that the inputs which follow a sleep are dated after it.
+    pub(crate) fn advance_clock(&self, now: Duration) {
+        self.lock().fabric.advance_clock(nanos(now));
     }
 
     /// Does a bounded amount of work at time `now`, counted from any fixed origin.
     pub fn step(&self, now: Duration) -> Step {
-        self.lock_to_step().step(nanos(now))
+        self.step_and_tell(now).0
     }
 
     /// A step that also says whether any work was done.
-    #[inline]
     pub(crate) fn step_and_tell(&self, now: Duration) -> (Step, bool) {
-        let mut fabric = self.lock_to_step();
-        (fabric.step(nanos(now)), fabric.has_worked())
-    }
-
-    #[inline]
-    fn lock_to_step(&self) -> MutexGuard<'_, Fabric> {
         for _ in 0..MOST_YIELDS {
             if self.0.waiters.load(Ordering::Relaxed) == 0 {
                 break;
             }
             std::thread::yield_now();
         }
-        let mut fabric = self.lock();
-        if std::mem::take(&mut fabric.woken)
+        let mut state = self.lock();
+        if std::mem::take(&mut state.woken)
             && let Some(wake) = self.0.wake.get()
         {
             _ = rustix::io::read(wake, &mut [0; 8]);
         }
-        fabric
+        (state.step(now), state.fabric.has_worked())
+    }
+
+    /// Sends at most so many messages in one batch. It changes no result, which tests use it to show.
+    #[doc(hidden)]
+    pub fn limit_batches(&self, messages: NonZeroUsize) {
+        self.lock().fabric.batch_limit = Some(messages);
     }
 
     /// Steps until no work is waiting, and leaves the time as it is.
@@ -188,7 +242,7 @@ impl Subnet {
 
     /// Adds a fault rule.
     pub fn inject(&self, fault: Fault) -> Result<FaultId, Error> {
-        self.give(
+        self.apply(
             |fabric| fabric.inject(fault.clone()),
             |_| Input::Inject(fault.clone()),
         )
@@ -196,22 +250,22 @@ impl Subnet {
 
     /// How often a fault has fired; 0 once it has been cleared.
     pub fn fired(&self, fault: FaultId) -> u64 {
-        self.lock().bus.faults.fired(fault)
+        self.lock().fabric.faults().fired(fault)
     }
 
     pub(crate) fn has_faults(&self) -> bool {
-        !self.lock().bus.faults.is_empty()
+        !self.lock().fabric.faults().is_empty()
     }
 
     /// Ends all faults, and brings every link up.
     pub fn clear_faults(&self) {
-        self.give(Fabric::clear_faults, |()| Input::ClearFaults);
+        self.apply(Fabric::clear_faults, |()| Input::ClearFaults);
     }
 
     /// Takes a port's link down, or brings it up.
     pub fn set_link(&self, adapter: usize, port: u8, up: bool) -> Result<(), Error> {
-        self.give(
-            |fabric| fabric.with_port(adapter, port, |hca, bus| hca.set_link(bus, port, up)),
+        self.apply(
+            |fabric| fabric.with_port(adapter, port, |hca| hca.set_link(port, up)),
             |_| Input::Link { adapter, port, up },
         )
     }
@@ -221,8 +275,8 @@ impl Subnet {
         let mut table = [0; ehca_qp::PKEYS];
         require(pkeys.len() <= table.len(), "a port has at most 16 P_Keys")?;
         table[..pkeys.len()].copy_from_slice(pkeys);
-        self.give(
-            |fabric| fabric.with_port(adapter, port, |hca, bus| hca.set_pkeys(bus, port, table)),
+        self.apply(
+            |fabric| fabric.with_port(adapter, port, |hca| hca.set_pkeys(port, table)),
             |_| Input::Pkeys {
                 adapter,
                 port,
@@ -234,8 +288,8 @@ impl Subnet {
     /// Puts a packet, from LRH to VCRC, on the wire. Bytes that are no valid packet are lost.
     pub fn inject_packet(&self, bytes: &[u8]) {
         if let Ok((packet, payload)) = ehca_qp::wire::decode(bytes) {
-            self.give(
-                |fabric| fabric.originate(packet, payload),
+            self.apply(
+                |fabric| fabric.originate(&packet, payload),
                 |()| Input::Packet(bytes.to_vec()),
             );
         }
@@ -244,32 +298,33 @@ impl Subnet {
     /// In strict mode a driver mistake halts its adapter: until a reset it moves no data, and its
     /// hypercalls return H_HARDWARE.
     pub fn set_strict(&self, strict: bool) {
-        self.give(
-            |fabric| fabric.bus.strict = strict,
+        self.apply(
+            |fabric| fabric.set_strict(strict),
             |()| Input::Strict(strict),
         );
     }
 
     /// Adapters, ports, queue pairs, counters, mistakes and faults.
     pub fn status(&self) -> Status {
-        self.lock().status()
+        self.lock().fabric.status()
     }
 
     /// Follows what happens from now on, until the result is dropped.
     pub fn trace(&self) -> Trace {
-        self.lock().bus.tracer.follow()
+        self.lock().fabric.trace()
     }
 
     /// Writes every packet to `out` in pcap format, as its sender puts it on the wire.
     ///
     /// If a write fails, the error is logged and the capture stops; the subnet carries on.
     pub fn capture(&self, out: impl Write + Send + 'static) {
-        self.lock().switch.capture = Some(Capture::new(Box::new(out)));
+        let capture = Capture::new(Box::new(out));
+        self.lock().fabric.replace_capture(Some(capture));
     }
 
     /// Ends the capture, and gives its first error.
     pub fn end_capture(&self) -> io::Result<()> {
-        let capture = self.lock().switch.capture.take();
+        let capture = self.lock().fabric.replace_capture(None);
         capture.map_or(Ok(()), Capture::finish)
     }
 
@@ -279,20 +334,25 @@ impl Subnet {
     /// A thread of its own compresses and writes. The subnet waits only when that is 16 MiB behind.
     /// If a write fails, the error is logged and the recording stops; the subnet carries on.
     pub fn record(&self, out: impl Write + Send + 'static) -> Result<(), Error> {
-        let mut fabric = self.lock();
+        let mut state = self.lock();
         require(
-            fabric.is_unused(),
+            state.fabric.is_unused() && state.recorder.is_none(),
             "a recording must start before the first adapter or fault is added",
         )?;
-        fabric.recorder = Some(Recorder::new(Box::new(out), &fabric.offer));
-        let strict = fabric.bus.strict;
-        fabric.record(Some(Input::Strict(strict)));
+        state.recorder = Some(Recorder::new(Box::new(out), &state.fabric.offer));
+        let strict = state.fabric.is_strict();
+        state.record(Some(Input::Strict(strict)));
         Ok(())
     }
 
     /// Ends the recording, waits until all of it is written, and gives its first error.
     pub fn end_recording(&self) -> io::Result<()> {
-        let recorder = self.lock().take_recorder();
-        recorder.map_or(Ok(()), Recorder::finish)
+        let mut state = self.lock();
+        let Some(recorder) = state.recorder.take() else {
+            return Ok(());
+        };
+        state.remove_taps();
+        drop(state);
+        recorder.finish()
     }
 }

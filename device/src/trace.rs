@@ -103,7 +103,7 @@ fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, 
 }
 
 fn as_nanoseconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_u64(crate::subnet::nanos(*time))
+    serializer.serialize_u64(crate::time::nanos(*time))
 }
 
 /// Registers in hexadecimal, without the zeros at the end.
@@ -213,7 +213,8 @@ impl Subject {
     }
 }
 
-#[derive(Default)]
+/// The readers that follow events. Each adapter has its own copy of the list.
+#[derive(Clone, Default)]
 pub(crate) struct Tracer {
     readers: Vec<Weak<Mutex<Backlog>>>,
 }

@@ -3,15 +3,15 @@
 use ehca_mmio::completion::Cqe;
 use ehca_mmio::event::EventCode;
 use ehca_mmio::hypercall::Rights;
-use ehca_mmio::work::Bind;
+use ehca_mmio::work::{Bind, Operation};
 
-use crate::PKEYS;
+use crate::{Header, PKEYS, Payload, Span};
 
 /// A time, in nanoseconds from any fixed origin.
 pub type Nanos = u64;
 
 /// A run of virtual addresses in the region or window that `key` names.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs, reason = "described above")]
 pub struct Sge {
     pub address: u64,
@@ -19,26 +19,57 @@ pub struct Sge {
     pub length: u32,
 }
 
-/// Where the payload of an outgoing packet is.
-#[derive(Clone, Copy, Debug)]
-pub enum Source<'a> {
-    /// Behind keys that must grant these rights.
-    List(&'a [Sge], Rights),
-    /// In a send entry, from this DMA address on.
-    Inline(u64),
+/// What memory is reached for. It decides the protection domain and the rights that a key must have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The data of a send or a write.
+    Send,
+    /// The result of a read or an atomic.
+    Fetch,
+    /// The buffer of a receive, which may be a shared receive queue's.
+    Receive,
+    /// A peer's read.
+    RemoteRead,
+    /// A peer's write.
+    RemoteWrite,
+    /// A peer's atomic.
+    RemoteAtomic,
 }
 
-/// Memory is out of reach: a check failed, or it is not mapped.
-#[derive(Clone, Copy, Debug)]
-pub struct Denied;
+impl Access {
+    /// The rights that it needs.
+    #[inline]
+    pub fn rights(self) -> Rights {
+        match self {
+            Self::Send => Rights::empty(),
+            Self::Fetch | Self::Receive => Rights::LOCAL_WRITE,
+            Self::RemoteRead => Rights::REMOTE_READ,
+            Self::RemoteWrite => Rights::REMOTE_WRITE,
+            Self::RemoteAtomic => Rights::REMOTE_ATOMIC,
+        }
+    }
+}
+
+/// Memory is out of reach for this reason: a key does not grant it, or it is not mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Denied(pub &'static str);
 
 /// Why a payload was not copied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PlaceError {
     /// The destination is out of reach.
-    Denied,
+    Denied(Denied),
     /// The sender's memory failed, which is the sender's error.
     Source,
+}
+
+/// Why an atomic was not carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UpdateError {
+    /// The target is out of reach.
+    Denied(Denied),
+    /// A CPU kept changing the target. Nothing was stored, and a later attempt may succeed.
+    Contended,
 }
 
 /// Why an arriving packet had no effect.
@@ -63,16 +94,29 @@ pub struct Port {
 
 /// The adapter, as one queue pair sees it during one call.
 ///
-/// Keys are checked against that queue pair's protection domain. Empty [`Rights`] mean local read.
+/// A method that gives [`Denied`] has already told the driver, if the driver is at fault. One that gives
+/// [`Self::Error`] has changed nothing, because a batch may simply end before the entry that failed. The
+/// transport passes such an error to [`Self::report`] when it acts on it.
 pub trait Host {
+    /// Where the payloads of arriving packets are.
+    type Source<'a>: Copy;
+    /// Why a ring or a scatter list is out of reach.
+    type Error;
+
     /// The present time.
     fn now(&self) -> Nanos;
 
     /// The port with this number, from 1.
     fn port(&self, number: u8) -> Option<&Port>;
 
-    /// The DMA address of a send entry. Entries are numbered from 0 at RESET.
-    fn send_address(&self, entry: u64) -> Result<u64, Denied>;
+    /// The most bursts that may travel together with this header.
+    fn batch_limit(&self, header: &Header) -> usize;
+
+    /// Whether something has failed that the adapter must act on before the next packet.
+    fn has_failed(&self) -> bool;
+
+    /// The DMA address of a send entry that has been posted. Entries are numbered from 0 at RESET.
+    fn send_address(&self, entry: u64) -> u64;
 
     /// The place of a send entry in its ring.
     fn send_slot(&self, entry: u64) -> u16;
@@ -80,44 +124,55 @@ pub trait Host {
     /// Takes the oldest posted receive, if there is one, and gives its DMA address.
     fn take_receive(&mut self) -> Option<u64>;
 
-    /// Copies part of the send or receive entry at `address`.
-    fn read_entry(&mut self, address: u64, offset: usize, into: &mut [u8]) -> Result<(), Denied>;
+    /// Copies part of a send or receive entry.
+    fn read_entry(&self, address: u64, into: &mut [u8]) -> Result<(), Self::Error>;
+
+    /// Adds to `spans` where `length` bytes from `offset` of `list` are.
+    fn gather(
+        &self,
+        list: &[Sge],
+        access: Access,
+        offset: u32,
+        length: u32,
+        spans: &mut Vec<Span>,
+    ) -> Result<(), Self::Error>;
+
+    /// Tells the driver of an error, if it is the driver's.
+    fn report(&mut self, error: Self::Error) -> Denied;
 
     /// Checks a whole range without touching it.
-    fn check(&mut self, range: Sge, rights: Rights) -> Result<(), Denied>;
+    fn check(&mut self, range: Sge, access: Access) -> Result<(), Denied>;
 
-    /// Makes `length` bytes from `offset` of `source` the payload of the packet being transmitted.
-    fn lend(&mut self, source: Source<'_>, offset: u32, length: u32) -> Result<(), Denied>;
-
-    /// Copies `payload`, a range of the arriving packet's bytes, to `offset` of `list`.
+    /// Copies an arriving payload to `offset` of `list`.
     fn place(
         &mut self,
-        payload: std::ops::Range<u32>,
+        source: Self::Source<'_>,
+        payload: Payload,
         list: &[Sge],
+        access: Access,
         offset: u32,
-        rights: Rights,
     ) -> Result<(), PlaceError>;
 
     /// Writes `bytes` to the start of `list`.
-    fn write(&mut self, bytes: &[u8], list: &[Sge]) -> Result<(), Denied>;
+    fn write(&mut self, bytes: &[u8], list: &[Sge], access: Access) -> Result<(), Denied>;
 
     /// Atomically replaces 8 bytes by `update` of them, and gives what they were.
     fn update(
         &mut self,
         target: Sge,
         update: &dyn Fn([u8; 8]) -> [u8; 8],
-    ) -> Result<[u8; 8], Denied>;
+    ) -> Result<[u8; 8], UpdateError>;
 
     /// Binds a memory window.
     fn bind(&mut self, request: &Bind) -> Result<(), Denied>;
 
-    /// Tells of a send request that is about to start.
-    fn started(&mut self, work_request_id: u64, operation: ehca_mmio::work::Operation, length: u32);
+    /// Tells of a send request that starts.
+    fn started(&mut self, work_request_id: u64, operation: Operation, length: u32);
 
-    /// Tells of a send entry that breaks `rule`.
+    /// Tells of an entry that breaks `rule`.
     fn malformed(&mut self, rule: &'static str);
 
-    /// Queues a completion. The host fills in the queue pair's number and token, and the valid bit.
+    /// Writes a completion. The host fills in the queue pair's number and token, and the valid bit.
     fn complete(&mut self, completion: Cqe);
 
     /// Raises an event of this queue pair.

@@ -1,12 +1,12 @@
 //! The InfiniBand transport of the eHCA emulator: RC, UC and UD queue pairs, without I/O or a clock.
 //!
 //! A [`QueuePair`] is plain data. Its owner calls [`QueuePair::transmit`] while
-//! [`QueuePair::has_work`], [`QueuePair::receive`] for each arriving [`Packet`], and
+//! [`QueuePair::has_work`], [`QueuePair::receive`] for each arriving [`Batch`], and
 //! [`QueuePair::expire`] at [`QueuePair::deadline`]. Time, rings, memory and completions all come
 //! through the [`Host`] passed to each call.
 //!
-//! A packet here is parsed headers; the host keeps track of the payload, so no byte passes through
-//! this crate. [`wire`] turns packets into bytes when somebody needs them.
+//! A batch holds parsed headers and says where the payloads are, so no byte of them passes through this
+//! crate. [`Packet`] is the flat view of one packet that traces give, and [`wire`] turns it into bytes.
 //!
 //! This crate serves `ehca-device`. Apart from the packet types that it re-exports, nothing here is a
 //! stable interface.
@@ -14,6 +14,7 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
+mod batch;
 mod host;
 mod packet;
 mod path;
@@ -26,10 +27,13 @@ pub mod wire;
 mod work;
 
 pub use attributes::BadAttribute;
-pub use host::{Denied, Discard, Host, Nanos, PlaceError, Port, Sge, Source};
+pub use batch::{
+    Answer, Atomic, Batch, Body, Burst, Header, Limit, Payload, Request, Response, Service, Span,
+};
+pub use host::{Access, Denied, Discard, Host, Nanos, PlaceError, Port, Sge, UpdateError};
 pub use packet::{Grh, Kind, Packet, Syndrome, Transport};
 pub use psn::Psn;
-pub use queue_pair::{Config, Progress, QueuePair};
+pub use queue_pair::{Config, Progress, QueuePair, Received};
 
 /// The most RDMA reads and atomics that may be unanswered: one for each read slot.
 pub const READ_SLOTS: usize = 4;
@@ -41,3 +45,5 @@ const MAX_MTU: u32 = 4096;
 const MAX_BURST: u32 = 64;
 /// The size of a port's P_Key table.
 pub const PKEYS: usize = 16;
+
+const UNREADABLE: Discard = Discard::Other("the sender's memory could not be read");

@@ -1,10 +1,10 @@
-//! A packet's headers, parsed. The payload stays where it is; only its length travels here.
+//! One packet's headers as a flat structure: the view that traces give, and that `wire` encodes.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Psn;
+use crate::{Answer, Atomic, Body, Burst, Header, Psn, Request, Response, Service, Sge};
 
 /// The transport service.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -38,6 +38,26 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// The kind of a packet with this body.
+    #[doc(hidden)]
+    #[inline]
+    pub fn of(body: &Body) -> Self {
+        match body {
+            Body::Request(Request::Send { .. }) => Self::Send,
+            Body::Request(Request::Write { .. }) => Self::Write,
+            Body::Request(Request::Read { .. }) => Self::ReadRequest,
+            Body::Request(Request::Atomic { operation, .. }) => match operation {
+                Atomic::CompareSwap { .. } => Self::CompareSwap,
+                Atomic::FetchAdd { .. } => Self::FetchAdd,
+            },
+            Body::Response(response) => match response.answer {
+                Answer::Acknowledge => Self::Acknowledge,
+                Answer::Read => Self::ReadResponse,
+                Answer::Atomic { .. } => Self::AtomicAcknowledge,
+            },
+        }
+    }
+
     /// Whether a responder sends it.
     #[inline]
     pub fn is_response(self) -> bool {
@@ -150,42 +170,142 @@ impl Packet {
         }
     }
 
-    /// A copy to lend to a function that is not inlined, so that the original can stay in registers.
-    #[inline(always)]
-    pub(crate) fn spill(&self) -> Self {
-        *self
-    }
-
-    /// `count` packets of a burst from number `start`, and where their payload starts in the burst's.
+    /// The view of a burst.
     #[doc(hidden)]
-    pub fn part(&self, start: u32, count: u32) -> (Self, u32) {
-        let offset = start * self.burst_mtu;
-        let mut part = Self {
-            psn: self.psn + start,
-            length: self.length - offset,
-            ..*self
+    pub fn new(header: &Header, burst: &Burst) -> Self {
+        let mut packet = Self {
+            slid: header.slid,
+            dlid: header.dlid,
+            service_level: header.service_level,
+            grh: header.grh,
+            transport: header.service.transport(),
+            kind: Kind::of(&burst.body),
+            first: burst.first,
+            last: burst.last,
+            solicited: burst.solicited,
+            migrated: header.migrated,
+            ack_request: burst.ack_request,
+            pkey: header.pkey,
+            destination_qp: header.destination_qp,
+            psn: burst.psn,
+            length: burst.payload.length,
+            burst_mtu: if burst.packets > 1 { burst.mtu } else { 0 },
+            ..Self::default()
         };
-        if start + count < self.count() {
-            part.length = count * self.burst_mtu;
-            (part.last, part.solicited, part.ack_request, part.immediate) =
-                (false, false, false, None);
+        if let Service::Ud { qkey, source_qp } = header.service {
+            (packet.qkey, packet.source_qp) = (qkey, source_qp);
         }
-        if start > 0 {
-            (part.first, part.address, part.rkey, part.dma_length) = (false, 0, 0, 0);
+        match burst.body {
+            Body::Request(request) => packet.show_request(request),
+            Body::Response(response) => packet.show_response(response),
         }
-        if !part.first && !part.last {
-            part.msn = 0;
-        }
-        if count == 1 {
-            part.burst_mtu = 0;
-        }
-        (part, offset)
+        packet
     }
 
-    /// Each single packet, with where its payload starts.
+    fn show_request(&mut self, request: Request) {
+        let mut range = Sge::default();
+        match request {
+            Request::Send { immediate } => self.immediate = immediate,
+            Request::Write { target, immediate } => {
+                self.immediate = immediate;
+                if self.first {
+                    range = target;
+                }
+            }
+            Request::Read { source } => range = source,
+            Request::Atomic {
+                address,
+                key,
+                operation,
+            } => {
+                (range.address, range.key) = (address, key);
+                (self.operand, self.compare) = match operation {
+                    Atomic::CompareSwap { compare, swap } => (swap, compare),
+                    Atomic::FetchAdd { add } => (add, 0),
+                };
+            }
+        }
+        (self.address, self.rkey, self.dma_length) = (range.address, range.key, range.length);
+    }
+
+    fn show_response(&mut self, response: Response) {
+        if self.first || self.last {
+            (self.syndrome, self.msn) = (response.syndrome, response.msn);
+        }
+        self.operand = match response.answer {
+            Answer::Atomic { original } => original,
+            Answer::Acknowledge | Answer::Read => 0,
+        };
+    }
+
+    /// The packet as the transport takes it. Its payload starts at the first byte of its source.
     #[doc(hidden)]
-    pub fn singles(&self) -> impl Iterator<Item = (Self, u32)> {
-        (0..self.count()).map(|index| self.part(index, 1))
+    pub fn parts(&self) -> (Header, Burst) {
+        let (address, key, immediate) = (self.address, self.rkey, self.immediate);
+        let range = Sge {
+            address,
+            key,
+            length: self.dma_length,
+        };
+        let atomic = |operation| {
+            Body::Request(Request::Atomic {
+                address,
+                key,
+                operation,
+            })
+        };
+        let response = |answer| {
+            Body::Response(Response {
+                answer,
+                syndrome: self.syndrome,
+                msn: self.msn,
+            })
+        };
+        let (operand, compare) = (self.operand, self.compare);
+        let body = match self.kind {
+            Kind::Send => Body::Request(Request::Send { immediate }),
+            Kind::Write => Body::Request(Request::Write {
+                target: range,
+                immediate,
+            }),
+            Kind::ReadRequest => Body::Request(Request::Read { source: range }),
+            Kind::CompareSwap => atomic(Atomic::CompareSwap {
+                compare,
+                swap: operand,
+            }),
+            Kind::FetchAdd => atomic(Atomic::FetchAdd { add: operand }),
+            Kind::Acknowledge => response(Answer::Acknowledge),
+            Kind::ReadResponse => response(Answer::Read),
+            Kind::AtomicAcknowledge => response(Answer::Atomic { original: operand }),
+        };
+        let mut burst = Burst {
+            packets: self.count(),
+            mtu: self.burst_mtu,
+            first: self.first,
+            last: self.last,
+            solicited: self.solicited,
+            ack_request: self.ack_request,
+            ..Burst::only(self.psn, body)
+        };
+        burst.payload.length = self.length;
+        let header = Header {
+            slid: self.slid,
+            dlid: self.dlid,
+            service_level: self.service_level,
+            grh: self.grh,
+            service: match self.transport {
+                Transport::Rc => Service::Rc,
+                Transport::Uc => Service::Uc,
+                Transport::Ud => Service::Ud {
+                    qkey: self.qkey,
+                    source_qp: self.source_qp,
+                },
+            },
+            migrated: self.migrated,
+            pkey: self.pkey,
+            destination_qp: self.destination_qp,
+        };
+        (header, burst)
     }
 }
 

@@ -5,7 +5,7 @@ use ehca_mmio::event::EventCode;
 use ehca_mmio::qpedmm::{qpedx_apav as apav, qpedx_apsav as apsav, qpedx_hcr, qpedx_phh};
 use zerocopy::big_endian::U64;
 
-use crate::{Discard, Grh, Host, Packet, QueuePair};
+use crate::{Discard, Grh, Header, Host, QueuePair, Service, Transport};
 
 /// The part of a path that is not its GRH.
 #[derive(Clone, Copy, Debug, Default)]
@@ -110,20 +110,18 @@ impl QueuePair {
         )
     }
 
-    /// The LID, any GID and the queue pair that a connection's packets are addressed to.
+    /// The LID and the queue pair that a connection's packets are addressed to.
     #[inline]
-    pub fn peer(&self) -> (u16, Option<[u8; 16]>, u32) {
-        let r = &self.registers;
-        let gid = (self.primary.has_grh).then(|| gid(r.qpedx_ppdgp, r.qpedx_ppdgu));
-        (self.primary.dlid, gid, self.destination_qp)
+    pub fn peer(&self) -> (u16, u32) {
+        (self.primary.dlid, self.destination_qp)
     }
 
-    /// A single packet to the peer on the primary path.
-    #[inline(always)]
-    pub(crate) fn packet_to_peer(&self, host: &impl Host) -> Packet {
+    /// The header of a connection's packets on the primary path.
+    #[inline]
+    pub(crate) fn header_to_peer(&self, host: &impl Host) -> Header {
         let (slid, pkey) = Self::source(self.primary.port, self.primary.pkey_index, host);
         let r = &self.registers;
-        Packet {
+        Header {
             slid,
             dlid: self.primary.dlid,
             service_level: self.primary.service_level,
@@ -134,40 +132,40 @@ impl QueuePair {
                 source_gid: gid(r.qpedx_ppsgp, r.qpedx_ppsgu),
                 destination_gid: gid(r.qpedx_ppdgp, r.qpedx_ppdgu),
             }),
-            transport: self.config.transport,
-            first: true,
-            last: true,
+            service: match self.config.transport == Transport::Rc {
+                true => Service::Rc,
+                false => Service::Uc,
+            },
             migrated: self.migration() == MigrationState::MIGRATED,
             pkey,
             destination_qp: self.destination_qp,
-            ..Packet::default()
         }
     }
 
-    /// Checks that a packet on `port` came from the peer, and follows the peer's migration.
-    #[inline(always)]
+    /// Checks that packets on `port` came from the peer, and follows the peer's migration.
+    #[inline]
     pub(crate) fn admit_from_peer(
         &mut self,
-        packet: &Packet,
+        header: &Header,
         port: u8,
         host: &mut impl Host,
     ) -> Result<(), Discard> {
         let migration = self.migration();
-        let migrating = packet.migrated && migration == MigrationState::ARMED;
+        let migrating = header.migrated && migration == MigrationState::ARMED;
         let path = if migrating {
             self.alternate()
         } else {
             self.primary
         };
-        if (port, packet.slid) != (path.port, path.dlid) {
+        if (port, header.slid) != (path.port, path.dlid) {
             return Err(Discard::Other("it did not come over the queue pair's path"));
         }
-        if !pkeys_match(packet.pkey, Self::source(port, path.pkey_index, host).1) {
+        if !pkeys_match(header.pkey, Self::source(port, path.pkey_index, host).1) {
             return Err(Discard::BadPkey);
         }
         if migrating {
             self.migrate(host);
-        } else if !packet.migrated && migration == MigrationState::REARM {
+        } else if !header.migrated && migration == MigrationState::REARM {
             self.set_migration(MigrationState::ARMED);
         }
         Ok(())

@@ -10,8 +10,8 @@ use ehca_mmio::query::ErrorCause;
 
 use crate::path::Path;
 use crate::requester::Requester;
-use crate::responder::Responder;
-use crate::{Discard, Host, Nanos, Packet, Transport};
+use crate::responder::{Arrival, Responder};
+use crate::{Batch, Body, Burst, Discard, Header, Host, Limit, Nanos, Service, Transport};
 
 /// Flush completions written in one call, so that a long queue cannot hold up the others.
 pub(crate) const FLUSH_BATCH: usize = 64;
@@ -48,11 +48,17 @@ pub enum Progress {
     NoPacket,
     /// It flushed a batch of entries.
     Flushed,
-    /// It made a packet or a burst.
-    Packet {
-        /// The port that it leaves by.
-        port: u8,
-    },
+    /// It filled the batch.
+    Batch,
+}
+
+/// What [`QueuePair::receive`] did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Received {
+    /// How many bursts it has dealt with: at least one.
+    pub bursts: usize,
+    /// Why the last of them had no effect, or not all of it.
+    pub discard: Option<Discard>,
 }
 
 /// The transport state of one queue pair.
@@ -153,56 +159,42 @@ impl QueuePair {
         self.enabled && (self.has_response() || self.has_request())
     }
 
-    /// Whether it is RC, and has requests to transmit and no responses.
-    #[inline]
-    pub fn has_only_requests(&self) -> bool {
-        self.config.transport == Transport::Rc
-            && self.enabled
-            && self.state != QpState::ERR
-            && !self.has_response()
-            && self.has_request()
-    }
-
-    /// Does one piece of work, which may be to fill `packet` with a packet or a burst.
+    /// Does one piece of work, which may be to fill `batch`.
     ///
-    /// The caller delivers the packet, and then calls [`Self::sent`] if the transport is not RC or the
-    /// payload could not be read.
-    #[inline(always)]
-    pub fn transmit(&mut self, packet: &mut Packet, host: &mut impl Host) -> Progress {
+    /// The caller delivers the batch. Then it calls [`Self::unreadable`] if a payload could not be read,
+    /// and otherwise [`Self::sent`], which on RC has nothing to do.
+    pub fn transmit(
+        &mut self,
+        batch: &mut Batch,
+        mut limit: Limit,
+        host: &mut impl Host,
+    ) -> Progress {
         if self.state == QpState::ERR {
             return self.flush(host);
         }
         let request = match (self.enabled, self.has_request(), self.has_response()) {
             (false, ..) | (_, false, false) => return Progress::Idle,
-            (_, true, true) => self.requester_next,
+            (_, true, true) => {
+                // The two sides alternate, so that neither holds the other up.
+                limit.bursts = 1;
+                self.requester_next
+            }
             (_, request, _) => request,
         };
         self.requester_next = !request;
-        if request && self.state == QpState::SQE {
+        batch.restart(self.port());
+        if !request {
+            self.transmit_response(batch, host);
+        } else if self.state == QpState::SQE {
             self.flush_sends(host);
             return Progress::Flushed;
-        }
-        let made = if request {
-            self.next_request(self.config.transport, packet, host)
         } else {
-            self.next_response(host).map(|response| *packet = response)
-        };
-        made.map_or(Progress::NoPacket, |()| Progress::Packet {
-            port: self.port(),
-        })
-    }
-
-    /// [`Self::transmit`], when [`Self::has_only_requests`] held and it has since only made packets.
-    #[inline(always)]
-    pub fn transmit_request(&mut self, packet: &mut Packet, host: &mut impl Host) -> Progress {
-        if !self.has_request() {
-            return Progress::Idle;
+            self.transmit_requests(batch, limit, host);
         }
-        self.requester_next = false;
-        let made = self.next_request(Transport::Rc, packet, host);
-        made.map_or(Progress::NoPacket, |()| Progress::Packet {
-            port: self.port(),
-        })
+        match batch.bursts.is_empty() {
+            true => Progress::NoPacket,
+            false => Progress::Batch,
+        }
     }
 
     #[cold]
@@ -215,53 +207,100 @@ impl QueuePair {
         Progress::Flushed
     }
 
-    /// Finishes the packet from [`Self::transmit`], once it has been delivered or lost.
-    pub fn sent(&mut self, packet: &Packet, payload_was_readable: bool, host: &mut impl Host) {
-        match (self.state, packet.kind.is_response(), payload_was_readable) {
-            (QpState::ERR, ..) | (_, true, true) => {}
-            (_, true, false) => self.read_response_failed(packet.psn),
-            (_, false, readable) => self.request_sent(packet, readable, host),
+    /// Finishes the batch from [`Self::transmit`], once it has been delivered or lost.
+    pub fn sent(&mut self, host: &mut impl Host) {
+        if self.state != QpState::ERR {
+            self.requests_sent(host);
         }
     }
 
-    /// Takes a packet or burst that arrived on `port`.
-    #[inline(always)]
-    pub fn receive(
+    /// Finishes a batch that got no further than burst `index`, whose payload could not be read.
+    pub fn unreadable(&mut self, batch: &Batch, index: usize, host: &mut impl Host) {
+        let burst = &batch.bursts[index];
+        match burst.body {
+            Body::Request(_) | Body::Response(_) if self.state == QpState::ERR => {}
+            Body::Request(_) => self.request_unreadable(batch, index, host),
+            Body::Response(_) => self.response_unreadable(burst.psn),
+        }
+    }
+
+    /// Takes the bursts of a batch that has reached `port`, in order. There is at least one.
+    ///
+    /// It stops after a burst that it discards, or that the adapter may have to act on. The caller then
+    /// calls again with the rest.
+    pub fn receive<'a, H: Host>(
         &mut self,
-        packet: &Packet,
+        (header, bursts): (&'a Header, &[Burst]),
+        source: H::Source<'a>,
         port: u8,
-        host: &mut impl Host,
-    ) -> Result<(), Discard> {
+        host: &mut H,
+    ) -> Received {
+        let pkey_index = match self.admit(header, port, host) {
+            Ok(index) => index,
+            Err(discard) => {
+                let discard = Some(discard);
+                return Received { bursts: 1, discard };
+            }
+        };
+        let arrival = Arrival::new(header, source, self.destination_qp, pkey_index);
+        let is_datagram = self.config.transport == Transport::Ud;
+        let (mut count, mut outcome) = (0, Ok(()));
+        for burst in bursts {
+            count += 1;
+            outcome = if is_datagram {
+                self.receive_datagram(&arrival, burst, host)
+            } else if burst.packets == 1 {
+                self.receive_packet(&arrival, burst, host)
+            } else {
+                self.receive_burst(&arrival, burst, host)
+            };
+            if outcome.is_err() || host.has_failed() || self.state == QpState::ERR {
+                break;
+            }
+        }
+        Received {
+            bursts: count,
+            discard: outcome.err(),
+        }
+    }
+
+    /// Checks that packets are for this queue pair, and gives the index of the P_Key that they match.
+    #[inline]
+    fn admit(&mut self, header: &Header, port: u8, host: &mut impl Host) -> Result<u16, Discard> {
         if !self.enabled || matches!(self.state, QpState::RESET | QpState::INIT | QpState::ERR) {
             return Err(Discard::Other("the queue pair is not ready to receive"));
         }
-        if packet.transport != self.config.transport || self.config.kind == QpKind::SRQ {
+        if header.service.transport() != self.config.transport || self.config.kind == QpKind::SRQ {
             return Err(Discard::Other("the queue pair has another transport"));
         }
-        if packet.transport == Transport::Ud {
-            return self.receive_datagram(&packet.spill(), port, host);
+        match header.service {
+            Service::Ud { qkey, .. } => self.admit_datagrams(header, qkey, port, host),
+            Service::Rc | Service::Uc => {
+                self.admit_from_peer(header, port, host)?;
+                Ok(self.primary.pkey_index)
+            }
         }
-        self.admit_from_peer(packet, port, host)?;
-        if packet.burst_mtu == 0 {
-            return self.receive_single(packet, 0, host);
-        }
-        self.receive_burst(&packet.spill(), host)
     }
 
+    /// Takes several packets in one copy. Anything unusual is left to the rules for single packets, so a
+    /// burst has none of its own.
     #[inline(never)]
-    fn receive_burst(&mut self, packet: &Packet, host: &mut impl Host) -> Result<(), Discard> {
-        let taken_whole = packet.burst_mtu == self.mtu
-            && if packet.kind.is_response() {
-                self.try_response_burst(packet, host)
-            } else {
-                self.try_request_burst(packet, host)
+    fn receive_burst<H: Host>(
+        &mut self,
+        arrival: &Arrival<H>,
+        burst: &Burst,
+        host: &mut H,
+    ) -> Result<(), Discard> {
+        let taken_whole = burst.mtu == self.mtu
+            && match &burst.body {
+                Body::Request(request) => self.try_request_burst(arrival, (burst, request), host),
+                Body::Response(_) => self.try_response_burst(burst, arrival.source, host),
             };
-        // Anything unusual is left to the rules for single packets, so a burst has none of its own.
         let mut outcome = Ok(());
         if !taken_whole {
-            for (single, offset) in packet.singles() {
+            for packet in burst.singles() {
                 if self.state != QpState::ERR {
-                    outcome = outcome.and(self.receive_single(&single, offset, host));
+                    outcome = outcome.and(self.receive_packet(arrival, &packet, host));
                 }
             }
         }
@@ -269,16 +308,17 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    fn receive_single(
+    fn receive_packet<H: Host>(
         &mut self,
-        packet: &Packet,
-        offset: u32,
-        host: &mut impl Host,
+        arrival: &Arrival<H>,
+        packet: &Burst,
+        host: &mut H,
     ) -> Result<(), Discard> {
-        if packet.kind.is_response() {
-            self.receive_response(&packet.spill(), offset, host)
-        } else {
-            self.receive_request(packet, offset, host)
+        match &packet.body {
+            Body::Request(request) => self.receive_request(arrival, (packet, request), host),
+            Body::Response(response) => {
+                self.receive_response(packet, response, arrival.source, host)
+            }
         }
     }
 

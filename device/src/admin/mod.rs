@@ -6,66 +6,17 @@
 mod mad;
 mod multicast;
 mod path;
+mod query;
 mod selector;
 #[cfg(test)]
 mod tests;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+use zerocopy::{Immutable, IntoBytes, transmute};
 
 use mad::{Mad, Refusal, attribute, method};
 use multicast::Groups;
-
-/// What the administrator knows of an active port.
-pub(crate) struct PortInfo {
-    pub lid: u16,
-    pub gid: [u8; 16],
-    pub pkeys: [u16; 16],
-}
-
-const FULL_MEMBER: u16 = 0x8000;
-
-impl PortInfo {
-    /// The P_Keys of the slots in use.
-    fn valid_pkeys(&self) -> impl Iterator<Item = u16> {
-        self.pkeys.into_iter().filter(|key| key & !FULL_MEMBER != 0)
-    }
-
-    fn is_in_partition(&self, pkey: u16) -> bool {
-        self.valid_pkeys().any(|own| same_partition(own, pkey))
-    }
-}
-
-fn same_partition(a: u16, b: u16) -> bool {
-    (a ^ b) & !FULL_MEMBER == 0
-}
-
-/// A record, and the component mask that says which of its members count.
-struct Query<R> {
-    record: R,
-    mask: u64,
-}
-
-impl<R: FromBytes> Query<R> {
-    fn of(request: &Mad) -> Self {
-        let (record, _) = R::read_from_prefix(&request.data).expect("a record fits a datagram");
-        let mask = request.component_mask.get();
-        Self { record, mask }
-    }
-
-    fn has(&self, components: u64) -> bool {
-        self.mask & components == components
-    }
-
-    /// The member, if the mask has its component.
-    fn given<T>(&self, component: u64, member: T) -> Option<T> {
-        self.has(component).then_some(member)
-    }
-
-    /// Whether the member is left open or equals `value`.
-    fn allows<T: PartialEq>(&self, component: u64, member: T, value: T) -> bool {
-        !self.has(component) || member == value
-    }
-}
+pub(crate) use query::PortInfo;
+use query::Query;
 
 /// The administrator's state: the multicast groups.
 #[derive(Default)]

@@ -7,8 +7,8 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::mad::Refusal;
+use super::query::{FULL_MEMBER, PortInfo, Query, same_partition};
 use super::selector::{LIFETIME, MTU, RATE};
-use super::{FULL_MEMBER, PortInfo, Query, same_partition};
 
 /// Bits of the component mask. A bounded quantity has two: the selector's and the value's.
 mod component {

@@ -3,19 +3,24 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ehca_mmio::hypercall::{Opcode, ReturnCode};
 use serde::de::DeserializeOwned;
 
 use super::protocol::{MAX_READ, Request, TraceFilter, TraceLine};
-use crate::vfio_user::outbox::Outbox;
-use crate::vfio_user::{connect, explain_loss};
+use crate::socket::listener::{connect, explain_loss};
+use crate::socket::outbox::Outbox;
 use crate::{Bar, Fault, FaultId, Reply, Status};
 
 const MAX_ANSWER: u64 = 1 << 30;
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The control socket in an `ehca serve` directory.
+pub fn socket(directory: impl AsRef<Path>) -> PathBuf {
+    directory.as_ref().join("control.sock")
+}
 
 /// A connection to a running server. Its methods are those of [`Subnet`](crate::Subnet) and
 /// [`Adapter`](crate::Adapter), with adapters named by index.
@@ -26,7 +31,7 @@ pub struct Client {
 impl Client {
     /// Connects to the server of an `ehca serve` directory.
     pub fn connect(directory: impl AsRef<Path>) -> io::Result<Self> {
-        let socket = connect(&super::socket(directory))?;
+        let socket = connect(&socket(directory))?;
         socket.set_read_timeout(Some(PATIENCE))?;
         Ok(Self {
             socket: BufReader::new(socket),

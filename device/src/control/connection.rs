@@ -9,7 +9,7 @@ use rustix::net::{RecvFlags, recv};
 use serde::Serialize;
 
 use super::protocol::{MAX_READ, MAX_REQUEST, Request, TRACE_KINDS, TraceFilter, TraceLine};
-use crate::vfio_user::outbox::Outbox;
+use crate::socket::outbox::Outbox;
 use crate::{Subnet, Trace};
 
 pub(crate) struct Connection {

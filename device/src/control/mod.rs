@@ -7,9 +7,7 @@ mod client;
 mod connection;
 mod protocol;
 
-use std::path::{Path, PathBuf};
-
-pub use client::Client;
+pub use client::{Client, socket};
 pub(crate) use connection::Connection;
 // For `ehca trace` alone. Other programs read its JSON.
 #[doc(hidden)]
@@ -17,8 +15,3 @@ pub use {
     client::TraceStream,
     protocol::{TRACE_KINDS, TraceFilter, TraceLine},
 };
-
-/// The control socket in an `ehca serve` directory.
-pub fn socket(directory: impl AsRef<Path>) -> PathBuf {
-    directory.as_ref().join("control.sock")
-}

@@ -1,161 +1,258 @@
-//! From a sender's port to the receiver's.
+//! From a destination LID to an adapter, a multicast group or the subnet administrator.
 
-use ehca_qp::{Nanos, Packet, Progress, Transport};
+use ehca_qp::{Burst, Header, Packet, Service, Span};
 
-use super::disturb::Held;
-use super::{Fabric, QpId};
-use crate::Traced;
-use crate::capture::Capture;
-use crate::hca::{Circuit, MANAGER_LID, MULTICAST_LIDS, locate};
-use crate::trace::Subject;
+use super::adapters::{Adapters, QpId};
+use super::manager::{ForwardingTable, MANAGER_LID, PortId};
+use crate::admin::{self, Administrator};
+use crate::hca::{Delivery, Hca, MULTICAST_LIDS, Unreadable};
+use crate::memory::{Memory, Source, Staging, Unreachable};
+use crate::trace::{Subject, Traced};
+
+const MANAGEMENT_QKEY: u32 = 0x8001_0000;
+
+/// A management datagram.
+pub(super) type Mad = [u8; 256];
+
+/// Where the payloads of packets in transit are.
+#[derive(Clone, Copy)]
+pub(super) enum Data<'a> {
+    /// In their sender's memory.
+    Spans(&'a [Span]),
+    /// In a copy.
+    Bytes(&'a [u8]),
+}
+
+/// Packets on their way.
+#[derive(Clone, Copy)]
+pub(super) struct Transit<'a> {
+    pub(super) header: &'a Header,
+    pub(super) bursts: &'a [Burst],
+    pub(super) data: Data<'a>,
+    /// It has none if it is the subnet's own, or was injected.
+    pub(super) sender: Option<QpId>,
+    /// While tracing, the request that they belong to.
+    pub(super) work_request: Option<u64>,
+}
+
+impl<'a> Transit<'a> {
+    #[inline]
+    pub(super) fn with(&self, bursts: &'a [Burst]) -> Self {
+        Self { bursts, ..*self }
+    }
+
+    /// The adapter whose memory holds the payloads.
+    #[inline]
+    fn lender(&self) -> Option<usize> {
+        match self.data {
+            Data::Spans(_) => self.sender.map(|id| id.adapter),
+            Data::Bytes(_) => None,
+        }
+    }
+
+    #[inline]
+    fn delivery(&self, memory: Option<&'a Memory>, staging: &'a Staging) -> Delivery<'a> {
+        Delivery {
+            header: self.header,
+            bursts: self.bursts,
+            source: match self.data {
+                Data::Spans(spans) => Source::Guest {
+                    memory,
+                    spans,
+                    staging,
+                },
+                Data::Bytes(bytes) => Source::Bytes(bytes),
+            },
+            work_request: self.work_request,
+        }
+    }
+}
 
 #[derive(Default)]
-pub(crate) struct Switch {
-    pub(crate) capture: Option<Capture>,
-    pub(super) held: Held,
-    /// The bytes of the packet last encoded.
-    pub(super) wire: Vec<u8>,
-    /// Packets that were delivered to a QP1.
-    pub(super) management_packets: u64,
-    /// Packets that were received by adapters which have since left.
-    pub(super) departed_packets: u64,
+pub(super) struct Switch {
+    pub(super) adapters: Adapters,
+    pub(super) forwarding: ForwardingTable,
+    pub(super) administrator: Administrator,
+    /// The answers of the administrator and of the adapters' agents, until the link takes them.
+    pub(super) replies: Vec<(Packet, Mad)>,
+    /// Packets that have reached an adapter, apart from those for its QP1.
+    pub(super) data_packets: u64,
+    staging: Staging,
 }
 
 impl Switch {
+    /// Delivers packets, or loses them. There is at least one.
     #[inline]
-    pub(super) fn next_release(&self) -> Option<Nanos> {
-        self.held.next_release()
-    }
-}
-
-impl Fabric {
-    /// The route of a queue pair's requests to another adapter, if nothing has to see them on the way.
-    #[inline]
-    pub(super) fn open_circuit(&self, sender: QpId) -> Option<Circuit> {
-        if !self.is_undisturbed() || self.bus.tracer.is_on() {
-            return None;
+    pub(super) fn deliver(&mut self, transit: &Transit) -> Result<(), Unreadable> {
+        let dlid = transit.header.dlid;
+        match self.forwarding.route(dlid) {
+            Some(port) => return self.deliver_to(port, transit),
+            None if dlid == MANAGER_LID => {
+                return self.one_by_one(transit, Self::answer_as_manager);
+            }
+            None if MULTICAST_LIDS.contains(&dlid) => {
+                return self.one_by_one(transit, Self::replicate);
+            }
+            None => self.lose(transit, "no port has that LID"),
         }
-        let near = usize::from(sender.adapter);
-        let circuit = self.node(near)?.hca.circuit_from(sender.number)?;
-        let far = self
-            .node(circuit.adapter)
-            .filter(|_| circuit.adapter != near)?;
-        far.hca.ends(&circuit).then_some(circuit)
+        Ok(())
     }
 
-    /// Sends requests until the step's work passes `limit`, and gives any other progress.
     #[inline]
-    pub(super) fn send_over(
+    fn deliver_to(
         &mut self,
-        circuit: &Circuit,
-        sender: QpId,
-        limit: usize,
-    ) -> Option<Progress> {
-        let ends = [sender.adapter.into(), circuit.adapter];
-        let Ok([Some(near), Some(far)]) = self.nodes.get_disjoint_mut(ends) else {
-            unreachable!("an open circuit joins two adapters");
-        };
-        let (far, budget) = ((&mut far.hca, circuit), (&mut self.spent, limit));
-        (near.hca).send_over(&mut self.bus, sender.number, far, budget)
-    }
-
-    #[inline(always)]
-    fn is_undisturbed(&self) -> bool {
-        self.bus.faults.is_empty() && self.switch.capture.is_none()
-    }
-
-    /// Sends a packet or burst whose payload is on the bus.
-    #[inline(always)]
-    pub(super) fn send(&mut self, packet: &Packet, sender: QpId, port: u8) {
-        if self.bus.tracer.is_on() {
-            self.trace_sending(packet, sender);
-        }
-        if !super::hca(&mut self.nodes, sender.adapter).is_active(port) {
-            self.lose(packet, Some(sender), "the sender's port is not active");
-        } else if self.is_undisturbed() {
-            self.deliver(packet, Some(sender));
-        } else {
-            self.send_disturbed(packet, Some(sender));
-        }
-        self.bus.work_request = None;
-    }
-
-    #[cold]
-    fn trace_sending(&mut self, packet: &Packet, sender: QpId) {
-        let requester = match packet.kind.is_response() {
-            true => locate(packet.dlid).map(|(adapter, _)| (adapter, packet.destination_qp)),
-            false => Some((sender.adapter.into(), sender.number)),
-        };
-        let find = |(adapter, number)| self.node(adapter)?.hca.work_request_at(number, packet.psn);
-        self.bus.work_request = requester.and_then(find);
-        let subject = Subject::new(sender.number, self.bus.work_request);
-        self.bus
-            .trace_packets(sender.adapter.into(), subject, packet, |packet| {
-                Traced::Sent { packet }
-            });
-    }
-
-    /// Traces a packet that reaches no adapter.
-    #[cold]
-    pub(super) fn lose(&mut self, packet: &Packet, sender: Option<QpId>, reason: &'static str) {
-        let subject = Subject {
-            qp: sender.map(|id| id.number),
-            work_request: self.bus.work_request,
-        };
-        let adapter = sender
-            .map(|id| id.adapter.into())
-            .or(locate(packet.dlid).map(|(adapter, _)| adapter));
-        if let Some(adapter) = adapter {
-            self.bus
-                .trace_packets(adapter, subject, packet, |packet| Traced::Dropped {
-                    packet,
-                    reason,
+        PortId { adapter, port }: PortId,
+        transit: &Transit,
+    ) -> Result<(), Unreadable> {
+        let (mut done, qp) = (0, transit.header.destination_qp);
+        while done < transit.bursts.len() {
+            let rest = transit.with(&transit.bursts[done..]);
+            let hca = self.adapters.enter(adapter);
+            if !hca.is_active(port) {
+                self.lose(&rest, "the receiver's port is not active");
+                break;
+            } else if !hca.is_running() {
+                self.lose(&rest, "the receiver is paused or halted");
+                break;
+            } else if matches!(qp, 2 | 3) {
+                return self.one_by_one(transit, Self::answer_as_agent);
+            }
+            let receipt = self
+                .adapters
+                .call_beside(adapter, rest.lender(), |hca, memory| {
+                    hca.receive(&rest.delivery(memory, &self.staging), port)
                 });
+            done += receipt.bursts;
+            self.data_packets += if qp == 1 { 0 } else { receipt.packets.into() };
+            if let Some(failure) = receipt.unreadable {
+                let burst = done - 1;
+                return Err(Unreadable { burst, failure });
+            }
         }
+        Ok(())
     }
 
-    #[inline]
-    pub(super) fn deliver(&mut self, packet: &Packet, sender: Option<QpId>) {
-        if packet.dlid == MANAGER_LID {
-            return self.answer_as_manager(packet, sender);
-        }
-        if MULTICAST_LIDS.contains(&packet.dlid) {
-            return self.replicate(packet, sender);
-        }
-        let target = locate(packet.dlid)
-            .and_then(|(index, port)| Some((self.nodes.get_mut(index)?.as_mut()?, port)));
-        let reason = match target {
-            None => "no port has that LID",
-            Some((node, port)) if !node.hca.is_active(port) => "the receiver's port is not active",
-            Some((node, _)) if !node.hca.is_running() => "the receiver is paused or halted",
-            Some(_) if matches!(packet.destination_qp, 2 | 3) => {
-                return self.answer_as_agent(packet, sender);
-            }
-            Some((node, port)) => {
-                if packet.destination_qp == 1 {
-                    self.switch.management_packets += u64::from(packet.count());
-                }
-                return node.hca.receive(&mut self.bus, packet, port);
-            }
+    #[inline(never)]
+    fn one_by_one(
+        &mut self,
+        transit: &Transit,
+        take: fn(&mut Self, &Transit) -> Result<(), Unreachable>,
+    ) -> Result<(), Unreadable> {
+        (transit.bursts.chunks(1).enumerate()).try_for_each(|(burst, alone)| {
+            take(self, &transit.with(alone)).map_err(|failure| Unreadable { burst, failure })
+        })
+    }
+
+    /// Traces packets that reach no adapter.
+    #[cold]
+    pub(super) fn lose(&mut self, transit: &Transit, reason: &'static str) {
+        let subject = Subject {
+            qp: transit.sender.map(|id| id.number),
+            work_request: transit.work_request,
         };
-        self.lose(packet, sender, reason);
+        let receiver = self
+            .forwarding
+            .route(transit.header.dlid)
+            .map(|port| port.adapter);
+        let witness = transit.sender.map(|id| id.adapter).or(receiver);
+        if let Some(index) = witness.filter(|&index| self.adapters.get(index).is_some()) {
+            let (monitor, packets) = (
+                &mut self.adapters.enter(index).monitor,
+                (transit.header, transit.bursts),
+            );
+            monitor.trace_packets(subject, packets, |packet| Traced::Dropped {
+                packet,
+                reason,
+            });
+        }
     }
 
-    fn replicate(&mut self, packet: &Packet, sender: Option<QpId>) {
-        let mut copies = 0;
-        if packet.transport == Transport::Ud {
-            for node in self
-                .nodes
-                .iter_mut()
-                .flatten()
-                .filter(|node| node.hca.is_running())
-            {
-                copies += node.hca.receive_multicast(&mut self.bus, packet);
+    /// A copy of the payload of the first burst.
+    pub(super) fn read_payload(&mut self, transit: &Transit) -> Result<Vec<u8>, Unreachable> {
+        let payload = transit.bursts[0].payload;
+        match transit.data {
+            Data::Bytes(bytes) => {
+                Ok(bytes[payload.offset as usize..][..payload.length as usize].into())
+            }
+            Data::Spans(spans) => {
+                let lender = transit.lender().expect("spans have a sender");
+                self.adapters.enter(lender).memory.gather(spans, payload)
             }
         }
-        self.spent += copies;
-        if copies == 0 {
-            self.lose(packet, sender, "no queue pair is attached to that group");
+    }
+
+    fn replicate(&mut self, packet: &Transit) -> Result<(), Unreachable> {
+        let (mut copies, mut unreadable) = (0, None);
+        for index in self.adapters.indices() {
+            if matches!(packet.header.service, Service::Ud { .. })
+                && self.adapters.get(index).is_some_and(Hca::is_running)
+            {
+                let (count, failure) =
+                    self.adapters
+                        .call_beside(index, packet.lender(), |hca, memory| {
+                            hca.receive_multicast(&packet.delivery(memory, &self.staging))
+                        });
+                (copies, unreadable) = (copies + count, unreadable.or(failure));
+            }
         }
+        self.adapters.scheduler.spent += copies;
+        self.data_packets += copies as u64;
+        if copies == 0 {
+            self.lose(packet, "no queue pair is attached to that group");
+        }
+        unreadable.map_or(Ok(()), Err)
+    }
+
+    fn answer_as_manager(&mut self, packet: &Transit) -> Result<(), Unreachable> {
+        if packet.header.destination_qp != 1 {
+            self.lose(packet, "the subnet manager listens only on QP 1");
+        } else if let Some(request) = self.read_request(packet)? {
+            let ports: Vec<_> = self.adapters.iter().flat_map(Hca::active_ports).collect();
+            self.adapters.scheduler.spent += ports.len() / 8;
+            let reply = self
+                .administrator
+                .answer(&request, packet.header.slid, &ports);
+            self.reply(packet, reply);
+        }
+        Ok(())
+    }
+
+    /// The agents in an adapter's firmware, on its queue pairs 2 and 3, support nothing.
+    fn answer_as_agent(&mut self, packet: &Transit) -> Result<(), Unreachable> {
+        if let Some(request) = self.read_request(packet)? {
+            self.reply(packet, admin::unsupported(&request));
+        }
+        Ok(())
+    }
+
+    fn read_request(&mut self, packet: &Transit) -> Result<Option<Mad>, Unreachable> {
+        if !matches!(
+            packet.header.service,
+            Service::Ud {
+                qkey: MANAGEMENT_QKEY,
+                ..
+            }
+        ) || packet.bursts[0].payload.length as usize != size_of::<Mad>()
+        {
+            self.lose(
+                packet,
+                "a management datagram has 256 bytes and Q_Key 0x80010000",
+            );
+            return Ok(None);
+        }
+        Ok(self.read_payload(packet)?.try_into().ok())
+    }
+
+    fn reply(&mut self, request: &Transit, reply: Option<Mad>) {
+        let mut packet = Packet::new(request.header, &request.bursts[0]);
+        (packet.slid, packet.dlid) = (packet.dlid, packet.slid);
+        (packet.source_qp, packet.destination_qp) = (packet.destination_qp, packet.source_qp);
+        // The manager is a full member of every partition.
+        packet.pkey |= 0x8000;
+        (packet.immediate, packet.solicited) = (None, false);
+        if let Some(grh) = &mut packet.grh {
+            std::mem::swap(&mut grh.source_gid, &mut grh.destination_gid);
+        }
+        self.replies.extend(reply.map(|reply| (packet, reply)));
     }
 }

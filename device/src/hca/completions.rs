@@ -1,21 +1,21 @@
 //! Completion queues: entries, free space and arming.
 
 use std::collections::BTreeSet;
-use std::mem::{offset_of, take};
+use std::mem::{offset_of, replace, take};
 use std::sync::atomic::{Ordering, fence};
 
 use ehca_mmio::completion::{self, CompletionFlags, Cqe, Status};
 use ehca_mmio::event::EventCode;
 use ehca_mmio::extension::CqShadow;
+use ehca_mmio::hypercall::ResourceType;
 use ehca_mmio::query::ErrorCause;
 use ehca_mmio::work::Operation;
 
-use super::Hca;
+use super::events::{Affiliation, Guest};
 use super::ring::Ring;
-use crate::fabric::Bus;
+use super::table::Table;
 use crate::memory::{Intent, Unreachable};
-use crate::trace::Subject;
-use crate::{Mistake, Traced};
+use crate::trace::{Subject, Traced};
 
 /// How many bytes ahead in the ring the cache is filled: four entries.
 const WRITE_AHEAD: u64 = 256;
@@ -28,10 +28,17 @@ pub(super) enum Level {
     Solicited,
 }
 
+/// A completion queue is in the error state.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum CqFailure {
+    /// It has just entered it, so all the queue pairs that use it must fail.
+    New,
+    Earlier,
+}
+
 pub(super) struct Cq {
     pub(super) ring: Ring,
-    pub(super) eq: u32,
-    pub(super) token: u32,
+    pub(super) affiliation: Affiliation,
     /// Work queues that complete here.
     pub(super) users: u32,
     pub(super) cause: ErrorCause,
@@ -39,10 +46,10 @@ pub(super) struct Cq {
     pub(super) armed: Option<Level>,
     /// An event has been raised, and the driver has not cleared `cqx_ep`.
     pub(super) pending: bool,
-    /// What the latest completion was of.
-    pub(super) subject: Subject,
+    /// While tracing, what the latest completion was of.
+    subject: Subject,
     /// Queue pairs with an error completion here since it was last empty.
-    pub(super) failed_users: BTreeSet<u32>,
+    failed_users: BTreeSet<u32>,
     produced: u64,
     /// The part of `produced` that is known to have been consumed, modulo 2^32.
     consumed: u32,
@@ -55,11 +62,10 @@ pub(super) struct Cq {
 }
 
 impl Cq {
-    pub(super) fn new(ring: Ring, eq: u32, token: u32) -> Self {
+    pub(super) fn new(ring: Ring, affiliation: Affiliation) -> Self {
         Self {
             ring,
-            eq,
-            token,
+            affiliation,
             users: 0,
             cause: ErrorCause::NONE,
             shadow: None,
@@ -88,199 +94,207 @@ impl Cq {
     pub(super) fn arm(&mut self, level: Level) {
         self.armed = Some(self.armed.map_or(level, |armed| armed.min(level)));
     }
-}
 
-impl Hca {
+    /// Looks at a full queue's shadow, and fails the queue if it is still full.
     #[cold]
-    pub(super) fn report_on_cq(
-        &mut self,
-        bus: &mut Bus,
-        number: u32,
-        place: &str,
-        rule: impl std::fmt::Display,
-        cure: &str,
-    ) {
-        let mistake = Mistake::new(place, format_args!("CQ {number}"), rule, cure);
-        self.report(bus, Subject::default(), mistake);
+    fn make_room(&mut self, guest: &mut Guest) -> Result<(), CqFailure> {
+        if self.cause != ErrorCause::NONE {
+            return Err(CqFailure::Earlier);
+        }
+        self.read_consumed_total(guest)?;
+        if self.free() > 0 {
+            return Ok(());
+        }
+        let slots = self.ring.slots();
+        let rule = format!("overrun: a completion was due while all {slots} entries were unread");
+        let cure = "add each consumed entry to cqx_feca, and make the queue as large as its work queues together";
+        (guest.monitor).report_on_cq(self.affiliation.number, "cqx_feca", rule, cure);
+        Err(self.fail(ErrorCause::CQ_OVERRUN, guest))
     }
 
-    /// Writes a completion of queue pair `owner`, which is doomed if that cannot be done.
-    #[inline(always)]
-    pub(super) fn complete(&mut self, bus: &mut Bus, owner: u32, mut cqe: Cqe) {
-        let (qp, flags) = (
-            &mut self.qps[owner],
-            CompletionFlags::from_bits_retain(cqe.w_completion_flags),
-        );
-        if cqe.status != Status::SUCCESS.0 && qp.first_failure == Status::SUCCESS {
-            qp.first_failure = Status(cqe.status.get());
+    #[cold]
+    fn lose(&mut self, failure: Unreachable, guest: &mut Guest) -> CqFailure {
+        (guest.monitor).report_on_cq(self.affiliation.number, "DMA", failure, failure.why.cure());
+        self.fail(ErrorCause::DMA, guest)
+    }
+
+    fn fail(&mut self, cause: ErrorCause, guest: &mut Guest) -> CqFailure {
+        if self.cause != ErrorCause::NONE {
+            return CqFailure::Earlier;
         }
-        let Some(cqs) = qp.cqs else {
-            return;
-        };
-        let number = cqs[usize::from(flags.contains(CompletionFlags::RECEIVE))];
-        (cqe.local_qp_number, cqe.qp_token) = (owner.into(), qp.token.into());
-        let mut cq = &mut self.cqs[number];
-        if cq.free() == 0 {
-            self.make_room(bus, number);
-            cq = &mut self.cqs[number];
-        }
-        if cq.cause != ErrorCause::NONE {
-            return self.doomed.push((owner, ErrorCause::CQ_OVERRUN));
-        }
-        cqe.cqe_flags = if cq.ring.valid_bit(cq.produced) {
-            completion::VALID
-        } else {
-            0
-        };
-        let (memory, address) = (&bus.memories[self.index], cq.ring.address(cq.produced));
-        memory.prefetch(address.wrapping_add(WRITE_AHEAD), 1, Intent::Write);
-        if let Err(failure) = memory.write_words::<8>(address, zerocopy::transmute!(cqe)) {
-            return self.lose_cq(bus, number, failure);
-        }
-        let (subject, status) = (
-            Subject::new(owner, Some(cqe.work_request_id.get())),
-            Status(cqe.status.get()),
-        );
-        (cq.produced, cq.subject) = (cq.produced + 1, subject);
+        self.cause = cause;
+        guest.raise(self.affiliation, self.subject, Some(EventCode::CQ_ERROR));
+        CqFailure::New
+    }
+
+    /// Notes a completion that a trace or IBM's driver has to know more about.
+    #[cold]
+    fn note(
+        &mut self,
+        (owner, id): (u32, u64),
+        completed: (Operation, Status, u32),
+        guest: &mut Guest,
+    ) {
+        let (cq, (operation, status, length)) = (self.affiliation.number, completed);
         if status != Status::SUCCESS {
-            cq.failed_users.insert(owner);
+            self.failed_users.insert(owner);
         }
-        self.counters.completions += 1;
-        bus.trace(self.index, subject, || Traced::Completion {
-            cq: number,
-            operation: Operation(cqe.optype),
+        self.subject = Subject::new(owner, Some(id));
+        guest.monitor.trace(self.subject, || Traced::Completion {
+            cq,
+            operation,
             status,
-            length: cqe.nr_bytes_transferred.get(),
+            length,
         });
-        let level = match flags.contains(CompletionFlags::SOLICITED) || status != Status::SUCCESS {
+    }
+
+    pub(super) fn read_consumed_total(&mut self, guest: &mut Guest) -> Result<(), CqFailure> {
+        if let Some(shadow) = self.shadow.filter(|_| self.cause == ErrorCause::NONE) {
+            let total = (guest
+                .memory
+                .read_u32(shadow + offset_of!(CqShadow, consumed_total) as u64))
+            .map_err(|failure| self.lose(failure, guest))?;
+            self.consume("consumed_total", total.wrapping_sub(self.consumed), guest);
+        }
+        Ok(())
+    }
+
+    pub(super) fn consume(&mut self, place: &str, count: u32, guest: &mut Guest) {
+        let unread = self.unread();
+        if count <= unread {
+            self.consumed = self.consumed.wrapping_add(count);
+        } else {
+            let rule = format!("{count} entries were consumed, but only {unread} are outstanding");
+            let cure = "cqx_feca takes the number just consumed, and a shadow the running total";
+            (guest.monitor).report_on_cq(self.affiliation.number, place, rule, cure);
+        }
+    }
+
+    /// Once the queue is empty, the queue pairs whose error completions the driver has seen.
+    pub(super) fn take_polled_failures(&mut self) -> BTreeSet<u32> {
+        match self.unread() {
+            0 => take(&mut self.failed_users),
+            _ => BTreeSet::new(),
+        }
+    }
+
+    /// Raises a completion event, if the queue is armed for this level.
+    #[inline]
+    pub(super) fn trigger(&mut self, level: Level, guest: &mut Guest) {
+        if self.armed.is_some_and(|armed| armed <= level) {
+            self.armed = None;
+            if replace(&mut self.pending, true) {
+                self.owed = true;
+            } else {
+                guest.raise(self.affiliation, self.subject, None);
+            }
+        }
+    }
+
+    pub(super) fn set_event_pending(&mut self, pending: bool, guest: &mut Guest) {
+        self.pending = pending || self.owed;
+        if !pending && take(&mut self.owed) {
+            guest.raise(self.affiliation, self.subject, None);
+        }
+    }
+
+    /// Reads the shadow's arming totals, and raises the event that the new completions call for.
+    fn announce(&mut self, guest: &mut Guest) -> Result<(), CqFailure> {
+        let (Some(shadow), Some(level)) = (self.shadow, self.fresh.take()) else {
+            return Ok(());
+        };
+        let mut totals = [0; 8];
+        let address = shadow + offset_of!(CqShadow, arm_solicited_total) as u64;
+        (guest.memory.read(address, &mut totals)).map_err(|failure| self.lose(failure, guest))?;
+        let old = replace(&mut self.armings, totals);
+        if old[..4] != totals[..4] {
+            self.arm(Level::Solicited);
+        }
+        if old[4..] != totals[4..] {
+            self.arm(Level::Any);
+        }
+        self.trigger(level, guest);
+        Ok(())
+    }
+}
+
+pub(super) struct Completions {
+    pub(super) queues: Table<Cq>,
+    /// Queues with a shadow that have had completions since their arming totals were read.
+    unannounced: Vec<u32>,
+}
+
+impl Completions {
+    pub(super) fn new(limit: u32) -> Self {
+        Self {
+            queues: Table::new(ResourceType::CQ, 1..=limit),
+            unannounced: Vec::new(),
+        }
+    }
+
+    pub(super) fn remove(&mut self, number: u32) -> Cq {
+        self.unannounced.retain(|&other| other != number);
+        self.queues.remove(number)
+    }
+
+    #[inline]
+    pub(super) fn has_unannounced(&self) -> bool {
+        !self.unannounced.is_empty()
+    }
+
+    /// Writes a completion to queue `number`, with the valid bit of its lap.
+    #[inline(always)]
+    pub(super) fn push(
+        &mut self,
+        number: u32,
+        mut cqe: Cqe,
+        guest: &mut Guest,
+    ) -> Result<(), CqFailure> {
+        let cq = &mut self.queues[number];
+        if cq.free() == 0 || cq.cause != ErrorCause::NONE {
+            cq.make_room(guest)?;
+        }
+        let (address, valid) = cq.ring.locate(cq.produced);
+        cqe.cqe_flags = if valid { completion::VALID } else { 0 };
+        (guest.memory).prefetch(address.wrapping_add(WRITE_AHEAD), 1, Intent::Write);
+        (guest
+            .memory
+            .write_words::<8>(address, zerocopy::transmute!(cqe)))
+        .map_err(|failure| cq.lose(failure, guest))?;
+        cq.produced += 1;
+        guest.monitor.counters.completions += 1;
+        let status = Status(cqe.status.get());
+        if status != Status::SUCCESS || guest.monitor.is_tracing() {
+            let request = (cqe.local_qp_number.get(), cqe.work_request_id.get());
+            let length = cqe.nr_bytes_transferred.get();
+            cq.note(request, (Operation(cqe.optype), status, length), guest);
+        }
+        let is_solicited = cqe.w_completion_flags & CompletionFlags::SOLICITED.bits() != 0;
+        let level = match is_solicited || status != Status::SUCCESS {
             true => Level::Solicited,
             false => Level::Any,
         };
         if cq.shadow.is_none() {
-            return self.trigger(bus, number, level);
-        }
-        if cq.fresh.is_none() {
+            cq.trigger(level, guest);
+        } else if cq.fresh.is_none() {
+            cq.fresh = Some(level);
             self.unannounced.push(number);
-            bus.will_notify(self.index);
+        } else if level == Level::Solicited {
+            cq.fresh = Some(level);
         }
-        cq.fresh = cq.fresh.max(Some(level));
+        Ok(())
     }
 
-    /// Looks at a full queue's shadow, and fails the queue if it is still full.
-    #[cold]
-    fn make_room(&mut self, bus: &mut Bus, number: u32) {
-        self.read_consumed_total(bus, number);
-        let cq = &self.cqs[number];
-        if cq.free() == 0 && cq.cause == ErrorCause::NONE {
-            let rule = format!(
-                "overrun: a completion was due while all {} entries were unread",
-                cq.ring.slots()
-            );
-            let cure = "add each consumed entry to cqx_feca, and make the queue as large as its work queues together";
-            self.report_on_cq(bus, number, "cqx_feca", rule, cure);
-            self.fail_cq(bus, number, ErrorCause::CQ_OVERRUN);
-        }
-    }
-
-    #[cold]
-    fn lose_cq(&mut self, bus: &mut Bus, number: u32, failure: Unreachable) {
-        self.report_on_cq(bus, number, "DMA", failure, failure.why.cure());
-        self.fail_cq(bus, number, ErrorCause::DMA);
-    }
-
-    fn fail_cq(&mut self, bus: &mut Bus, number: u32, cause: ErrorCause) {
-        if self.cqs[number].cause != ErrorCause::NONE {
-            return;
-        }
-        self.cqs[number].cause = cause;
-        self.raise_cq_event(bus, number, Some(EventCode::CQ_ERROR));
-        let users =
-            (self.qps.iter()).filter(|(_, qp)| qp.cqs.is_some_and(|cqs| cqs.contains(&number)));
-        self.doomed
-            .extend(users.map(|(user, _)| (user, ErrorCause::CQ_OVERRUN)));
-    }
-
-    pub(super) fn read_consumed_total(&mut self, bus: &mut Bus, number: u32) {
-        let cq = &self.cqs[number];
-        let Some(shadow) = cq.shadow.filter(|_| cq.cause == ErrorCause::NONE) else {
-            return;
-        };
-        match bus.memories[self.index]
-            .read_u32(shadow + offset_of!(CqShadow, consumed_total) as u64)
-        {
-            Ok(total) => self.consume(
-                bus,
-                number,
-                "consumed_total",
-                total.wrapping_sub(cq.consumed),
-            ),
-            Err(failure) => self.lose_cq(bus, number, failure),
-        }
-    }
-
-    pub(super) fn consume(&mut self, bus: &mut Bus, number: u32, place: &str, count: u32) {
-        let cq = &mut self.cqs[number];
-        let unread = cq.unread();
-        if count <= unread {
-            cq.consumed = cq.consumed.wrapping_add(count);
-            if count == unread && !cq.failed_users.is_empty() {
-                self.wake_failed_users(bus, number);
-            }
-        } else {
-            let rule = format!("{count} entries were consumed, but only {unread} are outstanding");
-            let cure = "cqx_feca takes the number just consumed, and a shadow the running total";
-            self.report_on_cq(bus, number, place, rule, cure);
-        }
-    }
-
-    #[inline]
-    pub(super) fn trigger(&mut self, bus: &mut Bus, number: u32, level: Level) {
-        let cq = &mut self.cqs[number];
-        if cq.armed.is_some_and(|armed| armed <= level) {
-            cq.armed = None;
-            if std::mem::replace(&mut cq.pending, true) {
-                cq.owed = true;
-            } else {
-                self.raise_cq_event(bus, number, None);
-            }
-        }
-    }
-
-    pub(super) fn set_event_pending(&mut self, bus: &mut Bus, number: u32, pending: bool) {
-        let cq = &mut self.cqs[number];
-        cq.pending = pending || cq.owed;
-        if !pending && take(&mut cq.owed) {
-            self.raise_cq_event(bus, number, None);
-        }
-    }
-
-    /// Reads the arming totals of each shadowed queue that has new completions.
-    pub(super) fn announce_completions(&mut self, bus: &mut Bus) {
-        if self.unannounced.is_empty() {
-            return;
-        }
+    /// Reads the arming totals of each shadowed queue that has new completions. It stops at a queue that
+    /// fails in doing so, and gives its number.
+    pub(super) fn announce(&mut self, guest: &mut Guest) -> Result<(), u32> {
         // The driver arms, fences and polls; we complete, fence and look. One of us sees the other.
         fence(Ordering::SeqCst);
         while let Some(number) = self.unannounced.pop() {
-            let cq = &mut self.cqs[number];
-            let (Some(shadow), Some(level)) = (cq.shadow, cq.fresh.take()) else {
-                continue;
-            };
-            let mut totals = [0; 8];
-            let address = shadow + offset_of!(CqShadow, arm_solicited_total) as u64;
-            if let Err(failure) = bus.memories[self.index].read(address, &mut totals) {
-                self.lose_cq(bus, number, failure);
-                self.fail_doomed(bus);
-                continue;
+            if self.queues[number].announce(guest) == Err(CqFailure::New) {
+                return Err(number);
             }
-            let old = std::mem::replace(&mut cq.armings, totals);
-            if old[..4] != totals[..4] {
-                cq.arm(Level::Solicited);
-            }
-            if old[4..] != totals[4..] {
-                cq.arm(Level::Any);
-            }
-            self.trigger(bus, number, level);
         }
+        Ok(())
     }
 }

@@ -1,291 +1,327 @@
-//! The adapter, as one queue pair's transport sees it.
+//! The adapter, as one queue pair's transport sees it for the length of a batch.
 
-use std::ops::Range;
-
-use ehca_mmio::bar0::quirks::SOLICIT_ALL;
-use ehca_mmio::completion::Cqe;
+use ehca_mmio::completion::{CompletionFlags, Cqe, Status};
 use ehca_mmio::event::EventCode;
-use ehca_mmio::hypercall::Rights;
+use ehca_mmio::query::ErrorCause;
 use ehca_mmio::work::{Bind, Operation};
 use ehca_qp::{
-    Denied, Discard, Host, Kind, Nanos, Packet, PlaceError, Port, Progress, QueuePair, Sge, Source,
+    Access, Denied, Header, Host, Nanos, Payload, PlaceError, Port, Service, Sge, Span, UpdateError,
 };
 
-use super::Hca;
-use super::ports::Ports;
-use super::regions::{Denial, is_remote};
-use crate::Traced;
-use crate::fabric::Bus;
-use crate::memory::{CopyFailure, Intent, Span, Unreachable};
-use crate::trace::Subject;
+use super::completions::{Completions, CqFailure};
+use super::events::Guest;
+use super::keys::{Denial, Keys, is_remote};
+use super::ports::{MULTICAST_LIDS, Ports};
+use super::work_queues::WorkQueues;
+use crate::memory::{CopyFailure, Intent, Source, Unreachable, Why};
+use crate::offer::FIRST_QP;
+use crate::trace::{Subject, Traced};
 
 /// How many bytes ahead in a work queue the cache is filled: four of the smallest entries.
 const READ_AHEAD: u64 = 512;
 
-pub(super) struct QpHost<'a> {
-    hca: &'a mut Hca,
-    bus: &'a mut Bus,
-    number: u32,
-    pd: u32,
-    /// The domain of its receives: a shared receive queue has its own.
-    receive_pd: u32,
-    /// The domain of the scatter lists that are written to in this call.
-    scatter_pd: u32,
+/// What went wrong around a transport while it ran. The adapter acts on it once the call has returned.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Failures {
+    /// Why the queue pair must fail.
+    pub(super) own: Option<ErrorCause>,
+    /// Why its shared receive queue must.
+    pub(super) srq: Option<ErrorCause>,
+    /// Its completion queues, for sends and for receives, if they have just failed.
+    pub(super) cqs: [Option<u32>; 2],
+    /// Why the payload of an arriving packet could not be read.
+    pub(super) source: Option<Unreachable>,
 }
 
-impl<'a> QpHost<'a> {
-    #[inline(always)]
-    pub(super) fn new(
-        hca: &'a mut Hca,
-        bus: &'a mut Bus,
-        number: u32,
-        [pd, receive_pd]: [u32; 2],
-    ) -> Self {
-        Self {
-            hca,
-            bus,
-            number,
-            pd,
-            receive_pd,
-            scatter_pd: pd,
-        }
-    }
+/// Why a ring or a scatter list is out of reach.
+pub(super) enum AccessError {
+    Key(Denial, Sge, Access),
+    Dma(Unreachable),
+}
 
-    /// Has the transport do one piece of work, by `make`. A packet's payload is then on the bus.
-    #[inline(always)]
-    pub(super) fn transmit(
-        &mut self,
-        packet: &mut Packet,
-        make: impl FnOnce(&mut Packet, &mut Self) -> Progress,
-    ) -> Progress {
-        self.bus.payload.clear(self.hca.index);
-        let progress = make(packet, self);
-        if let Progress::Packet { .. } = progress {
-            if SOLICIT_ALL.is_set(self.hca.setup.quirks) {
-                packet.solicited =
-                    packet.last && (packet.kind == Kind::Send || packet.immediate.is_some());
-            }
-            self.hca.counters.packets_sent += u64::from(packet.count());
-            self.hca.counters.bytes_sent += u64::from(packet.length);
-        }
-        progress
-    }
+pub(super) struct QpHost<'a> {
+    pub(super) queues: &'a mut WorkQueues,
+    /// Its shared receive queue, while that is in RTR.
+    pub(super) srq: Option<&'a mut WorkQueues>,
+    pub(super) completions: &'a mut Completions,
+    pub(super) keys: &'a mut Keys,
+    pub(super) ports: &'a Ports,
+    pub(super) guest: Guest<'a>,
+    /// Room for the spans of a scatter list that is being written to.
+    pub(super) spans: &'a mut Vec<Span>,
+    pub(super) failures: Option<Failures>,
+}
 
-    /// Gives the transport a packet whose payload is on the bus.
-    #[inline(always)]
-    pub(super) fn receive(
-        &mut self,
-        engine: &mut QueuePair,
-        packet: &Packet,
-        port: u8,
-    ) -> Result<(), Discard> {
-        self.bus.denial = None;
-        if !packet.kind.is_response() {
-            self.scatter_pd = self.receive_pd;
-        }
-        engine.receive(packet, port, self)
-    }
-
+impl QpHost<'_> {
     #[cold]
-    fn unreachable(&mut self, failure: Unreachable) -> Denied {
-        self.hca.report_dma(self.bus, self.number, failure);
-        Denied
+    fn failures(&mut self) -> &mut Failures {
+        self.failures.get_or_insert_default()
     }
 
-    /// A peer's bad key is no mistake of this driver, and must not halt its adapter.
-    #[cold]
-    fn deny(&mut self, (denial, sge): (Denial, Sge), rights: Rights) -> Denied {
-        if is_remote(rights) {
-            self.bus.denial = Some(denial.rule());
-            self.hca.qps[self.number].last_refusal = Some(denial.rule());
-        } else {
-            let Sge {
-                address,
-                key,
-                length,
-            } = sge;
-            let rule = format_args!(
-                "{} (L_Key {key:#x}, {length} bytes at {address:#x})",
-                denial.rule()
-            );
-            self.hca
-                .report_on_qp(self.bus, self.number, "scatter list", rule, denial.cure());
-        }
-        Denied
-    }
-
-    /// The domain of a list that is to be written to.
-    #[inline(always)]
-    fn target_pd(&self, rights: Rights) -> u32 {
-        if is_remote(rights) {
-            self.pd
-        } else {
-            self.scatter_pd
+    #[inline]
+    fn domain(&self, access: Access) -> u32 {
+        match access == Access::Receive {
+            true => self.queues.receive_pd,
+            false => self.queues.pd,
         }
     }
 
-    /// Makes part of a scatter list the bus's target.
-    #[inline(always)]
-    fn aim(
+    /// Puts in `self.spans` where `length` bytes from `offset` of `list` are.
+    fn translate(
         &mut self,
         list: &[Sge],
-        rights: Rights,
+        access: Access,
         offset: u32,
         length: u32,
     ) -> Result<(), Denied> {
-        let pd = self.target_pd(rights);
-        let aimed = self
-            .hca
-            .translate(pd, (list, rights), offset, length, &mut self.bus.target);
-        aimed.map_err(|denial| self.deny(denial, rights))
+        self.spans.clear();
+        let needs = (self.domain(access), access.rights());
+        (self.keys.translate(needs, list, offset, length, self.spans))
+            .map_err(|(denial, sge)| self.report(AccessError::Key(denial, sge, access)))
+    }
+
+    #[inline(never)]
+    fn take_shared_or_scarce_receive(&mut self) -> Option<u64> {
+        let is_shared = self.srq.is_some();
+        let queues = self.srq.as_deref_mut().unwrap_or(self.queues);
+        let read = match queues.receive.as_ref()?.has_plenty() {
+            true => Ok(()),
+            false => queues.read_receive_total(&mut self.guest),
+        };
+        let address = queues.take_receive(&mut self.guest);
+        match read {
+            Ok(()) => {}
+            Err(cause) if is_shared => self.failures().srq = Some(cause),
+            Err(cause) => self.failures().own = Some(cause),
+        }
+        address
+    }
+
+    #[inline(never)]
+    fn place_in_spans(
+        &mut self,
+        (source, payload): (&Source, Payload),
+        list: &[Sge],
+        access: Access,
+        offset: u32,
+    ) -> Result<(), PlaceError> {
+        (self.translate(list, access, offset, payload.length)).map_err(PlaceError::Denied)?;
+        (self.guest.memory.copy_to_spans(source, payload, self.spans))
+            .map_err(|failure| self.copy_failed(failure))
+    }
+
+    #[cold]
+    fn copy_failed(&mut self, failure: CopyFailure) -> PlaceError {
+        match failure {
+            CopyFailure::Target(failure) => {
+                PlaceError::Denied(self.report(AccessError::Dma(failure)))
+            }
+            CopyFailure::Source(failure) => {
+                self.failures().source = Some(failure);
+                PlaceError::Source
+            }
+        }
+    }
+
+    #[cold]
+    fn completion_failed(&mut self, side: usize, failure: CqFailure) {
+        let number = self.queues.cqs.map(|cqs| cqs[side]);
+        let failures = self.failures();
+        failures.own = Some(ErrorCause::CQ_OVERRUN);
+        if failure == CqFailure::New {
+            failures.cqs[side] = number;
+        }
     }
 }
 
 impl Host for QpHost<'_> {
+    type Source<'s> = &'s Source<'s>;
+    type Error = AccessError;
+
     #[inline]
     fn now(&self) -> Nanos {
-        self.bus.now
+        self.guest.monitor.now
     }
 
     #[inline]
     fn port(&self, number: u8) -> Option<&Port> {
-        Ports::index(number).map(|index| &self.hca.ports.addresses[index])
+        self.ports.address(number)
     }
 
-    #[inline(always)]
-    fn send_address(&self, entry: u64) -> Result<u64, Denied> {
-        let ring = self.hca.qps[self.number].send.as_ref().ok_or(Denied)?;
-        Ok(ring.address(entry))
+    /// A message travels alone if its delivery can change what its sender does next, or if the subnet
+    /// does more than deliver it.
+    #[inline]
+    fn batch_limit(&self, header: &Header) -> usize {
+        let is_loopback = (self.ports.addresses.iter()).any(|port| port.lid == header.dlid);
+        let is_special = header.destination_qp < FIRST_QP || MULTICAST_LIDS.contains(&header.dlid);
+        match header.service {
+            Service::Rc if is_loopback && header.destination_qp == self.queues.number() => 1,
+            Service::Rc => usize::MAX,
+            Service::Uc | Service::Ud { .. } if is_loopback || is_special => 1,
+            // These complete as they leave, and none may leave after one that overran its queue.
+            Service::Uc | Service::Ud { .. } => {
+                (self.queues.cqs).map_or(1, |[cq, _]| self.completions.queues[cq].free() as usize)
+            }
+        }
+    }
+
+    #[inline]
+    fn has_failed(&self) -> bool {
+        self.failures.is_some() || self.guest.monitor.halted
+    }
+
+    #[inline]
+    fn send_address(&self, entry: u64) -> u64 {
+        let ring = self.queues.send.as_ref();
+        ring.expect("sends are posted only to a ring")
+            .address(entry)
     }
 
     #[inline]
     fn send_slot(&self, entry: u64) -> u16 {
-        let ring = self.hca.qps[self.number].send.as_ref();
-        ring.map_or(0, |ring| ring.slot(entry) as u16)
-    }
-
-    #[inline(always)]
-    fn take_receive(&mut self) -> Option<u64> {
-        self.hca.take_receive(self.bus, self.number)
-    }
-
-    #[inline(always)]
-    fn read_entry(&mut self, address: u64, offset: usize, into: &mut [u8]) -> Result<(), Denied> {
-        let (memory, address) = (&self.bus.memories[self.hca.index], address + offset as u64);
-        memory.prefetch(address.wrapping_add(READ_AHEAD), 2, Intent::Read);
-        let read = memory.read(address, into);
-        read.map_err(|failure| self.unreachable(failure))
+        (self.queues.send.as_ref()).map_or(0, |ring| ring.slot(entry) as u16)
     }
 
     #[inline]
-    fn check(&mut self, range: Sge, rights: Rights) -> Result<(), Denied> {
-        let checked = self.hca.authorize(self.pd, range, rights).map(drop);
-        checked.map_err(|denial| self.deny((denial, range), rights))
+    fn take_receive(&mut self) -> Option<u64> {
+        match &mut self.queues.receive {
+            Some(queue) if queue.has_plenty() => Some(queue.take()),
+            Some(_) | None => self.take_shared_or_scarce_receive(),
+        }
     }
 
     #[inline(always)]
-    fn lend(&mut self, source: Source<'_>, offset: u32, length: u32) -> Result<(), Denied> {
-        let (hca, spans) = (&self.hca, &mut self.bus.payload.spans);
-        let address = match source {
-            Source::Inline(address) => address + u64::from(offset),
-            Source::List(list, rights) => {
-                match hca.translate_run(self.pd, (list, rights), offset, length) {
-                    Some(address) => address,
-                    None => {
-                        let lent = hca.translate(self.pd, (list, rights), offset, length, spans);
-                        return lent.map_err(|denial| self.deny(denial, rights));
-                    }
-                }
+    fn read_entry(&self, address: u64, into: &mut [u8]) -> Result<(), AccessError> {
+        let memory = self.guest.memory;
+        memory.prefetch(address.wrapping_add(READ_AHEAD), 2, Intent::Read);
+        memory.read(address, into).map_err(AccessError::Dma)
+    }
+
+    #[inline]
+    fn gather(
+        &self,
+        list: &[Sge],
+        access: Access,
+        offset: u32,
+        length: u32,
+        spans: &mut Vec<Span>,
+    ) -> Result<(), AccessError> {
+        let needs = (self.domain(access), access.rights());
+        if let Some(address) = self.keys.translate_run(needs, list, offset, length) {
+            spans.push(Span { address, length });
+            return Ok(());
+        }
+        (self.keys.translate(needs, list, offset, length, spans))
+            .map_err(|(denial, sge)| AccessError::Key(denial, sge, access))
+    }
+
+    #[cold]
+    fn report(&mut self, error: AccessError) -> Denied {
+        let (number, monitor) = (self.queues.number(), &mut *self.guest.monitor);
+        let (denial, sge, access) = match error {
+            AccessError::Key(denial, sge, access) => (denial, sge, access),
+            AccessError::Dma(failure) => {
+                monitor.report_dma(number, failure);
+                return Denied("its memory is out of reach");
             }
         };
-        let length = length as usize;
-        spans.set(Span { address, length });
-        Ok(())
+        // A peer's bad key is no mistake of this driver, and must not halt its adapter.
+        if is_remote(access.rights()) {
+            self.queues.last_refusal = Some(denial.rule());
+        } else {
+            let (rule, key, length, address) = (denial.rule(), sge.key, sge.length, sge.address);
+            let rule = format_args!("{rule} (L_Key {key:#x}, {length} bytes at {address:#x})");
+            monitor.report_on_qp(number, "scatter list", rule, denial.cure());
+        }
+        Denied(denial.rule())
+    }
+
+    #[inline]
+    fn check(&mut self, range: Sge, access: Access) -> Result<(), Denied> {
+        let checked = self
+            .keys
+            .authorize((self.domain(access), access.rights()), range);
+        (checked.map(drop)).map_err(|denial| self.report(AccessError::Key(denial, range, access)))
     }
 
     #[inline(always)]
     fn place(
         &mut self,
-        payload: Range<u32>,
+        source: &Source,
+        payload: Payload,
         list: &[Sge],
+        access: Access,
         offset: u32,
-        rights: Rights,
     ) -> Result<(), PlaceError> {
-        let (length, adapter) = (payload.end - payload.start, self.hca.index);
-        let run = (self.hca).translate_run(self.target_pd(rights), (list, rights), offset, length);
-        let copied = match run {
-            Some(address) => self
-                .bus
-                .copy_payload_at_hand(payload.clone(), adapter, address),
-            None => None,
-        };
-        let copied = match copied {
-            Some(copied) => copied,
-            None => {
-                self.aim(list, rights, offset, length)
-                    .map_err(|Denied| PlaceError::Denied)?;
-                self.bus.copy_payload(payload, adapter)
-            }
-        };
-        match copied {
-            Ok(()) => {
-                self.hca.counters.bytes_received += u64::from(length);
-                Ok(())
-            }
-            Err(CopyFailure::Source(failure)) => {
-                self.bus.payload.failure = Some(failure);
-                Err(PlaceError::Source)
-            }
-            Err(CopyFailure::Target(failure)) => {
-                self.unreachable(failure);
-                Err(PlaceError::Denied)
-            }
+        let needs = (self.domain(access), access.rights());
+        match self.keys.translate_run(needs, list, offset, payload.length) {
+            Some(address) => (self.guest.memory.copy_to_run(source, payload, address))
+                .map_err(|failure| self.copy_failed(failure))?,
+            None => self.place_in_spans((source, payload), list, access, offset)?,
         }
+        self.guest.monitor.counters.bytes_received += u64::from(payload.length);
+        Ok(())
     }
 
-    fn write(&mut self, bytes: &[u8], list: &[Sge]) -> Result<(), Denied> {
-        self.aim(list, Rights::LOCAL_WRITE, 0, bytes.len() as u32)?;
-        let written = self.bus.memories[self.hca.index].scatter(&self.bus.target, bytes);
-        written.map_err(|failure| self.unreachable(failure))
+    fn write(&mut self, bytes: &[u8], list: &[Sge], access: Access) -> Result<(), Denied> {
+        self.translate(list, access, 0, bytes.len() as u32)?;
+        (self.guest.memory.scatter(self.spans, bytes))
+            .map_err(|failure| self.report(AccessError::Dma(failure)))
     }
 
     fn update(
         &mut self,
         target: Sge,
         update: &dyn Fn([u8; 8]) -> [u8; 8],
-    ) -> Result<[u8; 8], Denied> {
-        self.aim(&[target], Rights::REMOTE_ATOMIC, 0, 8)?;
-        let old = self.bus.memories[self.hca.index].update(&self.bus.target, update);
-        old.map_err(|failure| self.unreachable(failure))
-    }
-
-    fn bind(&mut self, request: &Bind) -> Result<(), Denied> {
-        self.hca.bind(self.pd, request).map_err(|(rule, cure)| {
-            self.hca
-                .report_on_qp(self.bus, self.number, "window bind", rule, cure);
-            Denied
+    ) -> Result<[u8; 8], UpdateError> {
+        (self.translate(&[target], Access::RemoteAtomic, 0, 8)).map_err(UpdateError::Denied)?;
+        let old = self.guest.memory.update_spans(self.spans, update);
+        old.map_err(|failure| match failure.why == Why::Contended {
+            true => UpdateError::Contended,
+            false => UpdateError::Denied(self.report(AccessError::Dma(failure))),
         })
     }
 
-    #[inline(always)]
+    fn bind(&mut self, request: &Bind) -> Result<(), Denied> {
+        self.keys
+            .bind(self.queues.pd, request)
+            .map_err(|(rule, cure)| {
+                (self.guest.monitor).report_on_qp(self.queues.number(), "window bind", rule, cure);
+                Denied(rule)
+            })
+    }
+
+    #[inline]
     fn started(&mut self, id: u64, operation: Operation, length: u32) {
-        let subject = Subject::new(self.number, Some(id));
-        self.hca
-            .trace(self.bus, subject, || Traced::Fetched { operation, length });
+        if self.guest.monitor.is_tracing() {
+            let subject = Subject::new(self.queues.number(), Some(id));
+            (self.guest.monitor).trace(subject, || Traced::Fetched { operation, length });
+        }
     }
 
     fn malformed(&mut self, rule: &'static str) {
         let cure = "write the whole entry, big-endian and in the next slot, before the doorbell";
-        self.hca
-            .report_on_qp(self.bus, self.number, "work queue entry", rule, cure);
+        (self.guest.monitor).report_on_qp(self.queues.number(), "work queue entry", rule, cure);
     }
 
     #[inline(always)]
-    fn complete(&mut self, completion: Cqe) {
-        self.hca.complete(self.bus, self.number, completion);
+    fn complete(&mut self, mut cqe: Cqe) {
+        let queues = &mut *self.queues;
+        if cqe.status != Status::SUCCESS.0 && queues.first_failure == Status::SUCCESS {
+            queues.first_failure = Status(cqe.status.get());
+        }
+        let Some(cqs) = queues.cqs else {
+            return;
+        };
+        let side = usize::from(cqe.w_completion_flags & CompletionFlags::RECEIVE.bits() != 0);
+        cqe.local_qp_number = queues.number().into();
+        cqe.qp_token = queues.affiliation.token.into();
+        if let Err(failure) = self.completions.push(cqs[side], cqe, &mut self.guest) {
+            self.completion_failed(side, failure);
+        }
     }
 
     fn raise(&mut self, event: EventCode) {
-        self.hca.raise_qp_event(self.bus, self.number, event);
+        self.queues.raise(event, &mut self.guest);
     }
 }

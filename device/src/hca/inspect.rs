@@ -2,17 +2,25 @@
 
 use ehca_mmio::PAGE_SIZE;
 use ehca_mmio::completion::Status;
+use ehca_mmio::control::QpState;
 use ehca_mmio::hypercall::QpKind;
 use ehca_mmio::query::ErrorCause;
-use ehca_qp::Transport;
+use ehca_qp::{QueuePair, Transport};
 
-use super::Hca;
+use super::adapter::Hca;
 use super::queue_pairs::Qp;
-use super::stall::Neighbours;
-use crate::{AdapterStatus, PortStatus, QpStatus};
+use crate::status::{AdapterStatus, PortStatus, QpStatus};
+
+/// Says what keeps the peer of a queue pair from answering.
+type Obstacle<'a> = &'a dyn Fn(&QueuePair) -> Option<String>;
 
 impl Hca {
-    pub(crate) fn status(&self, neighbours: Neighbours<'_>) -> AdapterStatus {
+    #[inline]
+    pub(crate) fn transport(&self, number: u32) -> Option<&QueuePair> {
+        Some(&self.qps.get(number)?.transport)
+    }
+
+    pub(crate) fn status(&self, obstacle: Obstacle) -> AdapterStatus {
         let port = |index: usize| {
             let (address, link) = (&self.ports.addresses[index], &self.ports.links[index]);
             PortStatus {
@@ -25,29 +33,29 @@ impl Hca {
             }
         };
         AdapterStatus {
-            index: self.index,
+            index: self.monitor.index,
             paused: self.paused,
-            halted: self.halted,
+            halted: self.monitor.halted,
             features: (self.setup.features.iter_names())
                 .map(|(name, _)| name.into())
                 .collect(),
             ports: vec![port(0), port(1)],
-            event_queues: self.eqs.len(),
-            completion_queues: self.cqs.len(),
-            regions: self.regions.len(),
-            windows: self.windows.len(),
+            event_queues: self.events.queues.len(),
+            completion_queues: self.completions.queues.len(),
+            regions: self.keys.regions.len(),
+            windows: self.keys.windows.len(),
             queue_pairs: (self.qps.iter())
-                .map(|(number, qp)| self.qp_status(number, qp, neighbours))
+                .map(|(number, qp)| self.qp_status(number, qp, obstacle))
                 .collect(),
-            counters: self.counters,
-            mistakes: self.mistakes.to_vec(),
+            counters: self.monitor.counters,
+            mistakes: self.monitor.mistakes.to_vec(),
         }
     }
 
-    fn qp_status(&self, number: u32, qp: &Qp, neighbours: Neighbours<'_>) -> QpStatus {
-        let engine = qp.engine();
-        let (config, block) = (engine.config(), engine.query());
-        let transport = match config.transport {
+    fn qp_status(&self, number: u32, qp: &Qp, obstacle: Obstacle) -> QpStatus {
+        let transport = &qp.transport;
+        let (config, block) = (transport.config(), transport.query());
+        let service = match config.transport {
             _ if config.kind == QpKind::SRQ => "SRQ",
             Transport::Rc => "RC",
             Transport::Uc => "UC",
@@ -58,18 +66,49 @@ impl Hca {
             number,
             handle: self.qps.handle(number).into(),
             page: u64::from(number) * PAGE_SIZE,
-            transport: transport.into(),
-            state: qp.state.to_string(),
-            cause: (engine.cause() != ErrorCause::NONE).then(|| engine.cause().to_string()),
-            first_failure: (qp.first_failure != Status::SUCCESS)
-                .then(|| qp.first_failure.to_string()),
-            port: engine.port(),
+            transport: service.into(),
+            state: qp.state().to_string(),
+            cause: (transport.cause() != ErrorCause::NONE).then(|| transport.cause().to_string()),
+            first_failure: (qp.queues.first_failure != Status::SUCCESS)
+                .then(|| qp.queues.first_failure.to_string()),
+            port: transport.port(),
             peer: (peer != (0, 0)).then_some(peer),
-            sends: engine.outstanding_sends(),
-            receives: qp.receive.as_ref().map_or(0, |queue| queue.waiting()),
-            retries: engine.retries(),
-            stall: self.stall(number, qp, neighbours),
-            last_refusal: qp.last_refusal.map(Into::into),
+            sends: transport.outstanding_sends(),
+            receives: qp.queues.waiting_receives(),
+            retries: transport.retries(),
+            stall: self.stall(qp, obstacle),
+            last_refusal: qp.queues.last_refusal.map(Into::into),
+        }
+    }
+
+    /// Why a queue pair's work is not moving.
+    fn stall(&self, qp: &Qp, obstacle: Obstacle) -> Option<String> {
+        let (transport, own) = (&qp.transport, self.own_stall(qp));
+        let obstacle = || obstacle(transport);
+        // Retries run out long before a person can ask why.
+        let gave_up = transport.cause() == ErrorCause::WORK_REQUEST && transport.retries() > 0;
+        if gave_up && let Some(obstacle) = obstacle() {
+            return Some(format!("it failed after retries; {obstacle}"));
+        }
+        let is_sending =
+            transport.outstanding_sends() > 0 && matches!(qp.state(), QpState::RTS | QpState::SQD);
+        match (own?, is_sending.then(obstacle).flatten()) {
+            (own, Some(obstacle)) => Some(format!("{own}; {obstacle}")),
+            (own, None) => Some(own.into()),
+        }
+    }
+
+    fn own_stall(&self, qp: &Qp) -> Option<&'static str> {
+        let transport = &qp.transport;
+        match transport.stall() {
+            _ if qp.queues.missing_pages() > 0 => Some("its rings are half-registered"),
+            stall if transport.outstanding_sends() == 0 => stall,
+            _ if self.monitor.halted => Some("a mistake in strict mode has halted the adapter"),
+            _ if self.paused => Some("the adapter is paused"),
+            _ if qp.state() == QpState::RTS && !self.is_active(transport.port()) => {
+                Some("its port is not active")
+            }
+            stall => stall,
         }
     }
 }

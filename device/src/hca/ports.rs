@@ -1,29 +1,25 @@
-//! The two ports, and what the subnet manager has given them.
+//! The two ports: what the subnet manager has given them, their links and their multicast groups.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use ehca_mmio::event::{Notification, neqe};
 use ehca_mmio::query::{PortCapabilities, PortState};
 use ehca_qp::{PKEYS, Port};
 
-use super::Hca;
-use crate::admin::PortInfo;
-use crate::fabric::Bus;
-
-pub(crate) const MANAGER_LID: u16 = 1;
 pub(crate) const MULTICAST_LIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
 pub(super) const GID_PREFIX: u64 = 0xfe80 << 48;
 /// IBM's organizationally unique identifier.
-pub(super) const VENDOR: u32 = 0x00_0255;
+pub(crate) const VENDOR: u32 = 0x00_0255;
 
-/// The adapter and port that would have a unicast LID.
-#[inline]
-pub(crate) fn locate(lid: u16) -> Option<(usize, u8)> {
-    Some((usize::from(lid / 2).checked_sub(1)?, (lid % 2) as u8 + 1))
-}
-
-pub(super) fn node_guid(adapter: usize) -> u64 {
-    u64::from(VENDOR) << 40 | (adapter as u64 + 1) << 8
+/// What an adapter is given when it joins a subnet.
+#[derive(Clone, Copy)]
+pub(crate) struct Identity {
+    /// What r4 of each hypercall must hold.
+    pub(crate) handle: u64,
+    pub(crate) node_guid: u64,
+    pub(crate) port_guids: [u64; 2],
+    pub(crate) lids: [u16; 2],
+    pub(crate) manager_lid: u16,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -41,32 +37,45 @@ impl Link {
     pub(super) fn state(&self) -> PortState {
         match (self.down, self.alias) {
             (true, _) => PortState::DOWN,
-            (_, None) => PortState::INIT,
-            _ => PortState::ACTIVE,
+            (false, None) => PortState::INIT,
+            (false, Some(_)) => PortState::ACTIVE,
         }
     }
 }
 
 pub(super) struct Ports {
     pub(super) addresses: [Port; 2],
+    pub(super) manager_lid: u16,
     pub(super) links: [Link; 2],
+    /// The queue pairs in each multicast group, by GID and MLID.
+    pub(super) groups: BTreeMap<([u8; 16], u16), Vec<u32>>,
+    /// Which have stopped being active since the subnet last asked.
+    pub(super) have_left: [bool; 2],
 }
 
 impl Ports {
-    pub(super) fn new(adapter: usize) -> Self {
+    pub(super) fn new(identity: &Identity) -> Self {
         let mut pkeys = [0; PKEYS];
         pkeys[0] = 0xffff;
-        let address = |number: u16| Port {
-            lid: 2 * adapter as u16 + 1 + number,
-            gid: (u128::from(GID_PREFIX) << 64
-                | u128::from(node_guid(adapter) | u64::from(number)))
-            .to_be_bytes(),
+        let address = |index: usize| Port {
+            lid: identity.lids[index],
+            gid: (u128::from(GID_PREFIX) << 64 | u128::from(identity.port_guids[index]))
+                .to_be_bytes(),
             pkeys,
         };
         Self {
-            addresses: [1, 2].map(address),
+            addresses: [0, 1].map(address),
+            manager_lid: identity.manager_lid,
             links: Default::default(),
+            groups: BTreeMap::new(),
+            have_left: [false; 2],
         }
+    }
+
+    /// The subnet manager's settings are not the adapter's to lose.
+    pub(super) fn reset(&mut self) {
+        (self.links, self.have_left) = (Default::default(), [true; 2]);
+        self.groups.clear();
     }
 
     /// The index of the port with this number.
@@ -75,56 +84,14 @@ impl Ports {
         let index = number.into().wrapping_sub(1);
         (index < 2).then_some(index as usize)
     }
-}
 
-impl Hca {
     #[inline]
-    pub(crate) fn is_active(&self, port: u8) -> bool {
-        Ports::index(port).is_some_and(|index| self.ports.links[index].state() == PortState::ACTIVE)
+    pub(super) fn address(&self, port: u8) -> Option<&Port> {
+        Self::index(port).map(|index| &self.addresses[index])
     }
 
     #[inline]
-    pub(super) fn has_gid(&self, port: u8, gid: [u8; 16]) -> bool {
-        Ports::index(port).is_some_and(|index| self.ports.addresses[index].gid == gid)
-    }
-
-    pub(crate) fn active_ports(&self) -> impl Iterator<Item = PortInfo> {
-        let ports = (1..).zip(self.ports.addresses);
-        ports
-            .filter(|&(number, _)| self.is_active(number))
-            .map(|(_, port)| PortInfo {
-                lid: port.lid,
-                gid: port.gid,
-                pkeys: port.pkeys,
-            })
-    }
-
-    /// Changes a port, and tells the driver and the administrator what has come of it.
-    pub(super) fn change_link(&mut self, bus: &mut Bus, port: u8, change: impl FnOnce(&mut Link)) {
-        let (index, was_active) = (usize::from(port - 1), self.is_active(port));
-        change(&mut self.ports.links[index]);
-        let is_active = self.is_active(port);
-        if was_active && !is_active {
-            bus.administrator.port_left(self.ports.addresses[index].lid);
-        }
-        // A driver that frees its QP1 declares the port down by itself.
-        if was_active != is_active && self.ports.links[index].alias.is_some() {
-            let detail = neqe::DETAIL.get(neqe::FLAG.put(is_active.into())) as u8;
-            self.notify_port(bus, Notification::PORT_AVAILABILITY, port, detail);
-        }
-    }
-
-    pub(crate) fn set_link(&mut self, bus: &mut Bus, port: u8, up: bool) {
-        self.change_link(bus, port, |link| link.down = !up);
-    }
-
-    pub(crate) fn set_pkeys(&mut self, bus: &mut Bus, port: u8, pkeys: [u16; PKEYS]) {
-        let old = std::mem::replace(
-            &mut self.ports.addresses[usize::from(port - 1)].pkeys,
-            pkeys,
-        );
-        if old != pkeys && self.is_active(port) {
-            self.notify_port(bus, Notification::PORT_CONFIGURATION, port, 0);
-        }
+    pub(super) fn is_active(&self, port: u8) -> bool {
+        Self::index(port).is_some_and(|index| self.links[index].state() == PortState::ACTIVE)
     }
 }

@@ -8,12 +8,13 @@ use ehca_mmio::qptemm::{self, qpx_pd, qpx_rqa, qpx_rqc, qpx_sqa};
 use ehca_mmio::query::ErrorCause;
 use ehca_mmio::{Access, PAGE_SIZE, Register, qpedmm};
 
-use super::completions::Level;
-use super::{CQ_PAGES, Hca};
-use crate::fabric::Bus;
-use crate::mistake::SWAP_BYTES;
-use crate::trace::Subject;
-use crate::{Bar, Mistake, Traced};
+use super::adapter::{CQ_PAGES, Hca};
+use super::completions::{CqFailure, Level};
+use super::{doorbells, quirks};
+use crate::fault::Faults;
+use crate::interface::Bar;
+use crate::mistake::{Mistake, SWAP_BYTES};
+use crate::trace::{Subject, Traced};
 
 /// The most upper halves that wait at once: more than a guest has CPUs.
 const MAX_HALVES: usize = 1024;
@@ -118,7 +119,12 @@ impl Hca {
                 Owner::Qp(page as u32)
             }
             Bar::Pages
-                if page / CQ_PAGES == 1 && self.cqs.get((page - CQ_PAGES) as u32).is_some() =>
+                if page / CQ_PAGES == 1
+                    && self
+                        .completions
+                        .queues
+                        .get((page - CQ_PAGES) as u32)
+                        .is_some() =>
             {
                 Owner::Cq((page - CQ_PAGES) as u32)
             }
@@ -128,81 +134,73 @@ impl Hca {
     }
 
     #[cold]
-    fn refuse_access(
-        &mut self,
-        bus: &mut Bus,
-        word: Word,
-        rule: impl std::fmt::Display,
-        cure: &str,
-    ) {
-        self.report(bus, word.subject(), word.mistake(rule, cure));
+    fn refuse_access(&mut self, word: Word, rule: impl std::fmt::Display, cure: &str) {
+        self.monitor
+            .report(word.subject(), word.mistake(rule, cure));
     }
 
     #[cold]
-    fn refuse_size(&mut self, bus: &mut Bus, bar: Bar, offset: u64, length: usize) {
+    fn refuse_size(&mut self, bar: Bar, offset: u64, length: usize) {
         let rule = format_args!("wrong access size or alignment: {length} bytes at {offset:#x}");
         let cure = "access whole 64-bit registers, or aligned 32-bit halves";
-        self.refuse_access(bus, self.word(bar, offset), rule, cure);
+        self.refuse_access(self.word(bar, offset), rule, cure);
     }
 
     #[cold]
-    fn refuse_place(&mut self, bus: &mut Bus, word: Word) {
+    fn refuse_place(&mut self, word: Word) {
         match word.bar {
-            Bar::Control => self.refuse_access(
-                bus,
-                word,
-                "there is no register there",
-                "see `ehca regs bar0`",
-            ),
+            Bar::Control => {
+                self.refuse_access(word, "there is no register there", "see `ehca regs bar0`")
+            }
             Bar::Pages => {
                 let cure = "use the page that H_ALLOC_RESOURCE returned, less page_base, and only until it is freed";
-                self.refuse_access(bus, word, "no queue has that register page", cure);
+                self.refuse_access(word, "no queue has that register page", cure);
             }
         }
     }
 
     #[inline]
-    pub(crate) fn mmio_read(&mut self, bus: &mut Bus, bar: Bar, offset: u64, data: &mut [u8]) {
+    pub(crate) fn mmio_read(&mut self, bar: Bar, offset: u64, data: &mut [u8]) {
         match (data.len(), offset % 8) {
             (length @ 8.., 0) if length % 8 == 0 => {
                 for (index, bytes) in (0..).zip(data.as_chunks_mut().0) {
                     *bytes = self
-                        .load(bus, self.word(bar, offset.saturating_add(8 * index)))
+                        .load(self.word(bar, offset.saturating_add(8 * index)))
                         .to_be_bytes();
                 }
             }
             (4, half @ (0 | 4)) => {
-                let bytes = self.load(bus, self.word(bar, offset)).to_be_bytes();
+                let bytes = self.load(self.word(bar, offset)).to_be_bytes();
                 data.copy_from_slice(&bytes[half as usize..][..4]);
             }
             (length, _) => {
                 data.fill(0xff);
-                self.refuse_size(bus, bar, offset, length);
+                self.refuse_size(bar, offset, length);
             }
         }
     }
 
     #[inline]
-    pub(crate) fn mmio_write(&mut self, bus: &mut Bus, bar: Bar, offset: u64, data: &[u8]) {
+    pub(crate) fn mmio_write(&mut self, bar: Bar, offset: u64, data: &[u8], faults: &mut Faults) {
         match (data, offset % 8) {
             (&[a, b, c, d], 0 | 4) => {
-                self.store_half(bus, bar, offset, u32::from_be_bytes([a, b, c, d]))
+                self.store_half(bar, offset, u32::from_be_bytes([a, b, c, d]), faults)
             }
             ([_, ..], 0) if data.len().is_multiple_of(8) => {
                 for (index, &bytes) in (0..).zip(data.as_chunks().0) {
                     let word = self.word(bar, offset.saturating_add(8 * index));
-                    self.store(bus, word, u64::from_be_bytes(bytes));
+                    self.store(word, u64::from_be_bytes(bytes), faults);
                 }
             }
-            _ => self.refuse_size(bus, bar, offset, data.len()),
+            _ => self.refuse_size(bar, offset, data.len()),
         }
     }
 
-    fn store_half(&mut self, bus: &mut Bus, bar: Bar, offset: u64, half: u32) {
+    fn store_half(&mut self, bar: Bar, offset: u64, half: u32, faults: &mut Faults) {
         let word = self.word(bar, offset);
         let (halves, key) = (&mut self.setup.halves, (bar, word.offset));
         if matches!(word.owner, Owner::Nobody) {
-            self.refuse_place(bus, word);
+            self.refuse_place(word);
         } else if offset == word.offset {
             if halves.len() == MAX_HALVES {
                 halves.pop_first();
@@ -214,53 +212,60 @@ impl Hca {
             let upper = match halves.remove(&key) {
                 Some(upper) => u64::from(upper) << 32,
                 None if is_call => 0,
-                None => self.load(bus, word) & !0xffff_ffff,
+                None => self.load(word) & !0xffff_ffff,
             };
-            self.store(bus, word, upper | u64::from(half));
+            self.store(word, upper | u64::from(half), faults);
         }
     }
 
     #[inline]
-    fn load(&mut self, bus: &mut Bus, word: Word) -> u64 {
+    fn load(&mut self, word: Word) -> u64 {
         match (word.owner, word.within_page()) {
             (Owner::Function, bar0::magic::OFFSET) => MAGIC,
             (Owner::Function, bar0::features::OFFSET) => self.offer.features.bits(),
             (Owner::Function, bar0::features_on::OFFSET) => self.setup.features.bits(),
-            (Owner::Function, bar0::adapter_handle::OFFSET) => self.handle(),
+            (Owner::Function, bar0::adapter_handle::OFFSET) => self.identity.handle,
             (Owner::Function, bar0::page_base::OFFSET) => self.setup.page_base,
             (Owner::Function, bar0::ist_base::OFFSET) => self.setup.ist_base,
             (Owner::Function, bar0::quirks::OFFSET) => self.setup.quirks,
             (Owner::Function, offset) => self.setup.mailbox[mailbox_index(offset)],
-            (Owner::Qp(number), qpx_pd::OFFSET) => self.qps[number].pd.into(),
-            (Owner::Qp(number), qpx_rqc::OFFSET) => {
-                self.read_receive_total(bus, number);
-                self.fail_doomed(bus);
-                (self.qps[number].receive.as_ref()).map_or(0, |queue| queue.waiting())
-            }
+            (Owner::Qp(number), qpx_pd::OFFSET) => self.qps[number].queues.pd.into(),
+            (Owner::Qp(number), qpx_rqc::OFFSET) => doorbells::count_receives(self, number),
             (Owner::Qp(number), offset) => self.qps[number]
-                .engine()
+                .transport
                 .load(offset, &self.ports.addresses),
-            (Owner::Cq(number), offset) => self.load_cq(bus, number, offset),
+            (Owner::Cq(number), offset) => self.load_cq(number, offset),
             (Owner::Nobody, _) => {
-                self.refuse_place(bus, word);
+                self.refuse_place(word);
                 u64::MAX
             }
         }
     }
 
-    fn load_cq(&mut self, bus: &mut Bus, number: u32, offset: u64) -> u64 {
-        if offset == cqx_fec::OFFSET {
-            self.read_consumed_total(bus, number);
-            self.fail_doomed(bus);
+    fn read_consumed_total(&mut self, number: u32) {
+        let (cq, mut guest) = self.cq(number);
+        match cq.read_consumed_total(&mut guest) {
+            Ok(()) => quirks::wake_failed_users(self, number),
+            Err(CqFailure::New) => self.fail_users(number),
+            Err(CqFailure::Earlier) => {}
         }
-        let cq = &self.cqs[number];
+    }
+
+    fn load_cq(&mut self, number: u32, offset: u64) -> u64 {
+        if offset == cqx_fec::OFFSET {
+            self.read_consumed_total(number);
+        }
+        let cq = &self.completions.queues[number];
         match offset {
             cqx_c::OFFSET => cqx_c::ENABLED
                 .put((cq.ring.missing_pages() == 0 && cq.cause == ErrorCause::NONE).into()),
             cqx_aer::OFFSET => cqx_aer::CAUSE.put(cq.cause.0.into()),
             cqx_fec::OFFSET => cqx_fec::COUNT.put(cq.free().into()),
             cqx_ep::OFFSET => cqx_ep::PENDING.put(cq.pending.into()),
-            cqx_eq::OFFSET => cqx_eq::EQ.put(cq.eq.into()) | cqx_eq::TOKEN.put(cq.token.into()),
+            cqx_eq::OFFSET => {
+                cqx_eq::EQ.put(cq.affiliation.eq.into())
+                    | cqx_eq::TOKEN.put(cq.affiliation.token.into())
+            }
             cqx_n0::OFFSET => cqx_n0::ARM.put((cq.armed == Some(Level::Solicited)).into()),
             cqx_n1::OFFSET => cqx_n1::ARM.put((cq.armed == Some(Level::Any)).into()),
             _ => 0,
@@ -268,50 +273,45 @@ impl Hca {
     }
 
     #[inline]
-    fn store(&mut self, bus: &mut Bus, word: Word, value: u64) {
+    fn store(&mut self, word: Word, value: u64, faults: &mut Faults) {
         // The doorbells come first, since they are on the data path.
         match (word.owner, word.within_page()) {
             (Owner::Qp(number), qpx_sqa::OFFSET) if value <= qpx_sqa::COUNT.mask() => {
-                self.ring_send_doorbell(bus, number, value)
+                doorbells::ring_sends(self, number, value)
             }
             (Owner::Qp(number), qpx_rqa::OFFSET) if value <= qpx_rqa::COUNT.mask() => {
-                self.ring_receive_doorbell(bus, number, value)
+                doorbells::ring_receives(self, number, value)
             }
             (Owner::Function, bar0::r3::OFFSET) => {
                 let [args @ .., _] = self.setup.mailbox;
-                let reply = self.hypercall(bus, Opcode(value), args);
+                let reply = self.hypercall(Opcode(value), args, faults);
                 let [outputs @ .., code] = &mut self.setup.mailbox;
                 (*outputs, *code) = (reply.outputs, reply.code.0.cast_unsigned());
             }
             (Owner::Function, offset @ bar0::r4::OFFSET..) => {
                 self.setup.mailbox[mailbox_index(offset)] = value
             }
-            (Owner::Nobody, _) => self.refuse_place(bus, word),
+            (Owner::Nobody, _) => self.refuse_place(word),
             _ => {
-                if let Some(register) = self.check_store(bus, word, value) {
-                    self.trace(bus, word.subject(), || Traced::Store {
+                if let Some(register) = self.check_store(word, value) {
+                    self.monitor.trace(word.subject(), || Traced::Store {
                         register: register.name,
                         value,
                     });
-                    self.store_checked(bus, word, register, value);
+                    self.store_checked(word, register, value);
                 }
             }
         }
     }
 
     /// The register, if it can take the value.
-    fn check_store(&mut self, bus: &mut Bus, word: Word, value: u64) -> Option<&'static Register> {
+    fn check_store(&mut self, word: Word, value: u64) -> Option<&'static Register> {
         let Some(register) = word
             .register()
             .filter(|register| register.access != Access::Unused)
         else {
             let cure = "check the offset against `ehca regs`";
-            self.refuse_access(
-                bus,
-                word,
-                "a store to a reserved register does nothing",
-                cure,
-            );
+            self.refuse_access(word, "a store to a reserved register does nothing", cure);
             return None;
         };
         let defined = match word.owner {
@@ -337,40 +337,46 @@ impl Hca {
                 "see its fields in `ehca regs`; bit 0 is the most significant",
             )
         };
-        self.refuse_access(bus, word, format_args!("{rule} ({value:#x})"), cure);
+        self.refuse_access(word, format_args!("{rule} ({value:#x})"), cure);
         None
     }
 
-    fn store_checked(&mut self, bus: &mut Bus, word: Word, register: &Register, value: u64) {
+    fn store_checked(&mut self, word: Word, register: &Register, value: u64) {
         match (word.owner, register.offset) {
             (Owner::Function, bar0::features_on::OFFSET) => {
                 self.setup.features = Features::from_bits_truncate(value)
             }
             (Owner::Function, bar0::page_base::OFFSET) => self.setup.page_base = value,
-            (Owner::Function, bar0::quirks::OFFSET) => {
-                self.setup.quirks = value & super::quirks::ALL
-            }
+            (Owner::Function, bar0::quirks::OFFSET) => self.setup.quirks = value & quirks::ALL,
             (Owner::Function, _) => self.setup.ist_base = value,
-            (Owner::Qp(number), _) => self.run(bus, number, |engine, host| {
-                engine.store(register, value, host)
+            (Owner::Qp(number), _) => self.with_transport(number, |transport, host| {
+                transport.store(register, value, host)
             }),
-            (Owner::Cq(number), _) if self.cqs[number].ring.missing_pages() > 0 => {
+            (Owner::Cq(number), _) if self.completions.queues[number].ring.missing_pages() > 0 => {
                 let cure = "call H_REGISTER_RPAGES until it returns H_SUCCESS";
-                self.refuse_access(bus, word, "its ring is half-registered", cure);
+                self.refuse_access(word, "its ring is half-registered", cure);
             }
-            (Owner::Cq(number), cqx_feca::OFFSET) if self.cqs[number].shadow.is_some() => {
-                self.read_consumed_total(bus, number);
-                self.fail_doomed(bus);
+            (Owner::Cq(number), cqx_feca::OFFSET)
+                if self.completions.queues[number].shadow.is_some() =>
+            {
+                self.read_consumed_total(number);
             }
             (Owner::Cq(number), cqx_feca::OFFSET) => {
-                self.consume(bus, number, register.name, value as u32)
+                let (cq, mut guest) = self.cq(number);
+                cq.consume(register.name, value as u32, &mut guest);
+                quirks::wake_failed_users(self, number);
             }
-            (Owner::Cq(number), cqx_ep::OFFSET) => self.set_event_pending(bus, number, value != 0),
+            (Owner::Cq(number), cqx_ep::OFFSET) => {
+                let (cq, mut guest) = self.cq(number);
+                cq.set_event_pending(value != 0, &mut guest);
+            }
             // 32-bit libehca can store a stray 0 before it arms.
             (Owner::Cq(number), cqx_n0::OFFSET) if value != 0 => {
-                self.cqs[number].arm(Level::Solicited)
+                self.completions.queues[number].arm(Level::Solicited)
             }
-            (Owner::Cq(number), cqx_n1::OFFSET) if value != 0 => self.cqs[number].arm(Level::Any),
+            (Owner::Cq(number), cqx_n1::OFFSET) if value != 0 => {
+                self.completions.queues[number].arm(Level::Any)
+            }
             _ => {}
         }
     }

@@ -73,7 +73,7 @@ impl Ring {
     }
 
     /// An entry's lap and slot.
-    #[inline(always)]
+    #[inline]
     fn place(&self, entry: u64) -> (u64, u64) {
         let (slots, (first, lap)) = (u64::from(self.slots), self.lap.get());
         if entry.wrapping_sub(first) < slots {
@@ -84,24 +84,26 @@ impl Ring {
         (entry / slots, entry % slots)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn slot(&self, entry: u64) -> u64 {
         self.place(entry).1
     }
 
     /// The DMA address of an entry, counted from the ring's first use. All pages must be registered.
-    #[inline(always)]
+    #[inline]
     pub(super) fn address(&self, entry: u64) -> u64 {
-        let offset = self.slot(entry) << self.entry_size_log;
-        match self.run {
-            Some(start) => start + offset,
-            None => self.pages[(offset / PAGE_SIZE) as usize] + offset % PAGE_SIZE,
-        }
+        self.locate(entry).0
     }
 
-    /// The valid bit of an entry: set on the first lap, and inverted on each later one.
-    #[inline(always)]
-    pub(super) fn valid_bit(&self, entry: u64) -> bool {
-        self.place(entry).0.is_multiple_of(2)
+    /// The same, and its valid bit: set on the first lap, and inverted on each later one.
+    #[inline]
+    pub(super) fn locate(&self, entry: u64) -> (u64, bool) {
+        let (lap, slot) = self.place(entry);
+        let offset = slot << self.entry_size_log;
+        let address = match self.run {
+            Some(start) => start + offset,
+            None => self.pages[(offset / PAGE_SIZE) as usize] + offset % PAGE_SIZE,
+        };
+        (address, lap.is_multiple_of(2))
     }
 }

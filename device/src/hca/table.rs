@@ -1,11 +1,10 @@
 //! Numbered resources, and the handles that name them.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::ops::{Index, IndexMut, RangeInclusive};
 
 use ehca_mmio::hypercall::ResourceType;
-
-use crate::memory::warm;
 
 /// A number rests until so many others are free, so that a stale packet or key finds nothing.
 const RESTING: usize = 64;
@@ -33,6 +32,12 @@ impl From<Handle> for u64 {
         u64::from(handle.kind.0) << 56
             | u64::from(handle.generation) << 24
             | u64::from(handle.number)
+    }
+}
+
+impl fmt::Display for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.number)
     }
 }
 
@@ -131,12 +136,14 @@ impl<T> Table<T> {
         self.slots.get_mut(position)?.value.as_mut()
     }
 
-    /// Starts to fetch a number's slot, without looking at it.
-    #[inline]
-    pub(super) fn warm(&self, number: u32) {
-        if let Some(slot) = self.slots.get(self.position(number)) {
-            warm(slot);
-        }
+    /// The values of two different numbers that are in use.
+    pub(super) fn pair_mut(&mut self, numbers: [u32; 2]) -> [&mut T; 2] {
+        let positions = numbers.map(|number| self.position(number));
+        let slots = self
+            .slots
+            .get_disjoint_mut(positions)
+            .expect("the numbers differ");
+        slots.map(|slot| slot.value.as_mut().expect("the number is in use"))
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {

@@ -10,7 +10,7 @@ pub(crate) enum Intent {
 }
 
 /// Starts to fetch the line at a host address, which need not be valid.
-#[inline(always)]
+#[inline]
 fn prefetch(address: usize, intent: Intent) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults and changes nothing.
@@ -24,7 +24,7 @@ fn prefetch(address: usize, intent: Intent) {
     let _ = (address, intent);
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn prefetch_lines(address: usize, lines: usize, intent: Intent) {
     for line in 0..lines {
         prefetch(address.wrapping_add(line * CACHE_LINE), intent);
@@ -32,8 +32,8 @@ pub(super) fn prefetch_lines(address: usize, lines: usize, intent: Intent) {
 }
 
 /// Starts to fetch all of a value that has been lying idle.
-#[inline(always)]
-pub(crate) fn warm<T>(value: &T) {
+#[inline]
+pub(crate) fn prefetch_value<T>(value: &T) {
     let lines = size_of::<T>().div_ceil(CACHE_LINE) + 1;
     prefetch_lines(std::ptr::from_ref(value).addr(), lines, Intent::Read);
 }

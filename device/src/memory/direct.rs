@@ -1,34 +1,58 @@
 //! Guest memory that is in our own address space.
 //!
-//! The guest may change it at any moment, so no reference to it is ever made: bytes are copied in and
-//! out, and only the copies are looked at.
+//! The guest may change it at any moment, so it is reached only through `vm-memory`'s volatile slices:
+//! bytes are copied in and out, and only the copies are looked at.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::ops::Deref;
-use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering, compiler_fence};
 
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, MmapRegion};
+use vm_memory::bitmap::Bitmap;
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, MmapRegion, VolatileMemory, VolatileSlice};
 
-use super::mapping::{self, Mapping};
-use super::{Why, tail_length};
-use crate::Error;
-use crate::error::require;
+use super::access::{Why, tail_length};
+use super::mapping::Mapping;
+use crate::error::{Error, require};
+
+/// How often an atomic tries. A guest that keeps winning the race must not keep the subnet waiting.
+const ATOMIC_ATTEMPTS: usize = 1000;
+const IN_RANGE: &str = "the range and its alignment have been checked";
+
+/// What keeps the memory alive.
+enum Owner {
+    /// A client's file, which may shrink under us.
+    File(Mapping),
+    /// A mapping of this process.
+    Region { _region: Arc<MmapRegion> },
+    /// A VMM's address space, inside the function that marks a range in its dirty bitmap.
+    AddressSpace(Box<dyn Fn(usize, usize) + Send>),
+}
 
 pub(super) struct Direct {
     start: *mut u8,
-    size: usize,
-    /// A client's file, which may shrink under us.
-    mapping: Mapping,
-    /// A VMM's address space or a mapping of this process, which keeps the memory alive.
-    _owner: Option<Box<dyn Send>>,
+    /// How many bytes may be read, and written. Both become 0 when the memory has gone.
+    readable: Cell<usize>,
+    writable: Cell<usize>,
+    gone: Arc<AtomicBool>,
+    owner: Owner,
 }
 
-// SAFETY: the pointer is to shared memory that `mapping` or `_owner`, both `Send`, keeps alive.
+// SAFETY: the pointer is to shared memory that `owner`, which is `Send`, keeps alive.
 unsafe impl Send for Direct {}
 
 impl Direct {
+    fn new(start: *mut u8, size: usize, owner: Owner) -> Self {
+        Self {
+            start,
+            readable: size.into(),
+            writable: size.into(),
+            gone: Arc::default(),
+            owner,
+        }
+    }
+
     pub(super) fn of_file(
         file: &File,
         offset: u64,
@@ -37,10 +61,9 @@ impl Direct {
     ) -> Result<Self, Error> {
         let mapping = Mapping::new(file, offset, size, writable)?;
         Ok(Self {
-            start: mapping.start(),
-            size: size as usize,
-            mapping,
-            _owner: None,
+            writable: Cell::new(if writable { size as usize } else { 0 }),
+            gone: mapping.gone(),
+            ..Self::new(mapping.start(), size as usize, Owner::File(mapping))
         })
     }
 
@@ -50,12 +73,8 @@ impl Direct {
             size == region.size() as u64 && region.prot() & access == access,
             "the range must be the whole of a writable mapping",
         )?;
-        Ok(Self {
-            start: region.as_ptr(),
-            size: region.size(),
-            mapping: Mapping::empty(),
-            _owner: Some(Box::new(region)),
-        })
+        let (start, size) = (region.as_ptr(), region.size());
+        Ok(Self::new(start, size, Owner::Region { _region: region }))
     }
 
     /// Each region that has a host address, with its guest address.
@@ -65,27 +84,24 @@ impl Direct {
     {
         let region = |index| {
             // The pointer comes from the very clone that is kept, and the box stops it from moving.
-            let owner = Box::new(memory.clone());
-            let region = owner.iter().nth(index)?;
-            let address = region.start_addr().0;
+            let space = Box::new(memory.clone());
+            let region = space.iter().nth(index)?;
+            let address = region.start_addr();
             let (start, size) = (region.as_volatile_slice().ok())
                 .map(|slice| (slice.ptr_guard_mut().as_ptr(), slice.len()))?;
-            let (mapping, _owner) = (Mapping::empty(), Some(owner as Box<dyn Send>));
-            Some((
-                address,
-                Self {
-                    start,
-                    size,
-                    mapping,
-                    _owner,
-                },
-            ))
+            let mark_dirty = move |offset, length| {
+                if let Some(region) = space.find_region(address) {
+                    region.bitmap().mark_dirty(offset, length);
+                }
+            };
+            let owner = Owner::AddressSpace(Box::new(mark_dirty));
+            Some((address.0, Self::new(start, size, owner)))
         };
         (0..memory.num_regions()).filter_map(region).collect()
     }
 
     pub(super) fn size(&self) -> u64 {
-        self.size as u64
+        self.readable.get() as u64
     }
 
     pub(super) fn host_address(&self) -> usize {
@@ -93,178 +109,198 @@ impl Direct {
     }
 
     #[inline]
-    pub(super) fn holds(&self, offset: u64, length: usize) -> bool {
-        (offset.checked_add(length as u64)).is_some_and(|end| end <= self.size())
+    fn slice(&self, offset: u64, length: usize, size: usize) -> Option<VolatileSlice<'_>> {
+        let offset = usize::try_from(offset).ok()?;
+        (offset.checked_add(length)? <= size)
+            // SAFETY: the range is within the memory, which lives as long as `self`. Once it has gone,
+            // and may no longer be touched, `size` is 0. No reference to its bytes is ever made.
+            .then(|| unsafe { VolatileSlice::new(self.start.add(offset), length) })
     }
 
-    /// A pointer to `length` bytes within the memory.
+    /// A range, if it may be read.
     #[inline]
-    fn at(&self, offset: u64, length: usize) -> *mut u8 {
-        assert!(self.holds(offset, length));
-        self.start.wrapping_add(offset as usize)
+    pub(super) fn readable(&self, offset: u64, length: usize) -> Option<Readable<'_>> {
+        let bytes = self.slice(offset, length, self.readable.get())?;
+        Some(Readable { bytes, home: self })
     }
 
-    /// Runs `access`, whose result counts only if the memory was there throughout.
-    #[inline(always)]
-    fn touch<T>(&self, access: impl FnOnce() -> T) -> Result<T, Why> {
-        mapping::guarded([&self.mapping], access).ok_or(Why::Gone)
-    }
-
-    #[inline(always)]
-    pub(super) fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Why> {
-        let from = self.at(offset, into.len());
-        // SAFETY: `at` has checked the range, and each atomic's alignment is checked here.
-        self.touch(
-            #[inline(always)]
-            || unsafe {
-                match into.len() {
-                    4 if from.cast::<u32>().is_aligned() => {
-                        let word = AtomicU32::from_ptr(from.cast()).load(Ordering::Acquire);
-                        into.copy_from_slice(&word.to_ne_bytes());
-                    }
-                    8 if from.cast::<AtomicU64>().is_aligned() => {
-                        let word = AtomicU64::from_ptr(from.cast()).load(Ordering::Acquire);
-                        into.copy_from_slice(&word.to_ne_bytes());
-                    }
-                    length => ptr::copy(from, into.as_mut_ptr(), length),
-                }
-            },
-        )
-    }
-
-    /// How many of the first `words`, each an offset and a big-endian value, are here and as given.
-    #[inline(always)]
-    pub(super) fn count_unchanged(&self, words: impl Iterator<Item = (u64, u32)>) -> usize {
-        let is_unchanged = |&(offset, value): &(u64, u32)| {
-            let word = self.start.wrapping_add(offset as usize).cast::<u32>();
-            self.holds(offset, 4)
-                && word.is_aligned()
-                // SAFETY: the range and its alignment have just been checked.
-                && unsafe { AtomicU32::from_ptr(word) }.load(Ordering::Relaxed) == value.to_be()
-        };
-        self.touch(|| words.take_while(is_unchanged).count())
-            .unwrap_or(0)
-    }
-
-    /// The caller has checked that the memory is writable.
-    #[inline(always)]
-    pub(super) fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Why> {
-        let to = self.at(offset, bytes.len());
-        // SAFETY: `at` has checked the range.
-        self.touch(
-            #[inline(always)]
-            || unsafe { copy_in_order(bytes.as_ptr(), to, bytes.len(), || true) },
-        )
-    }
-
-    /// Stores words to writable memory in order, if they are aligned.
-    #[inline(always)]
-    pub(super) fn write_words<const N: usize>(
-        &self,
-        offset: u64,
-        words: [u64; N],
-    ) -> Option<Result<(), Why>> {
-        let to = self.at(offset, 8 * N).cast::<AtomicU64>();
-        if !to.is_aligned() {
-            return None;
-        }
-        Some(self.touch(
-            #[inline(always)]
-            || {
-                for (index, word) in words.into_iter().enumerate() {
-                    let order = if index + 1 < N {
-                        Ordering::Relaxed
-                    } else {
-                        Ordering::Release
-                    };
-                    // SAFETY: the range and its alignment have been checked.
-                    unsafe { AtomicU64::from_ptr(to.add(index).cast()) }.store(word, order);
-                }
-            },
-        ))
-    }
-
-    /// Copies `length` bytes, at least one, to writable memory. An error says whose memory is gone:
-    /// true for the source.
-    #[inline(always)]
-    pub(super) fn copy_to(
-        &self,
-        offset: u64,
-        target: &Self,
-        target_offset: u64,
-        length: usize,
-    ) -> Result<(), bool> {
-        let (from, to) = (self.at(offset, length), target.at(target_offset, length));
-        let source_is_there = || {
-            compiler_fence(Ordering::SeqCst);
-            !self.mapping.is_gone()
-        };
-        // SAFETY: `at` has checked both ranges.
-        mapping::guarded(
-            [&self.mapping, &target.mapping],
-            #[inline(always)]
-            || unsafe {
-                copy_in_order(from, to, length, source_is_there);
-            },
-        )
-        .ok_or_else(|| self.mapping.is_gone())
-    }
-
-    /// Updates 8 writable bytes atomically, even against the guest's CPUs, if they are aligned.
-    pub(super) fn update(
-        &self,
-        offset: u64,
-        update: &dyn Fn([u8; 8]) -> [u8; 8],
-    ) -> Option<Result<[u8; 8], Why>> {
-        let word = self.at(offset, 8).cast::<AtomicU64>();
-        word.is_aligned().then(|| {
-            self.touch(|| {
-                // SAFETY: the range and its alignment have been checked.
-                let word = unsafe { AtomicU64::from_ptr(word.cast()) };
-                let apply = |old: u64| u64::from_ne_bytes(update(old.to_ne_bytes()));
-                let mut old = word.load(Ordering::SeqCst);
-                // A guest that keeps winning the race must not keep the subnet waiting.
-                for _ in 0..1000 {
-                    match word.compare_exchange(old, apply(old), Ordering::SeqCst, Ordering::SeqCst)
-                    {
-                        Ok(_) => return old.to_ne_bytes(),
-                        Err(newer) => old = newer,
-                    }
-                }
-                word.store(apply(old), Ordering::SeqCst);
-                old.to_ne_bytes()
-            })
+    /// A range, if it may be written.
+    #[inline]
+    pub(super) fn writable(&self, offset: u64, length: usize) -> Option<Writable<'_>> {
+        let bytes = self.slice(offset, length, self.writable.get())?;
+        Some(Writable {
+            bytes,
+            offset: offset as usize,
+            home: self,
         })
+    }
+
+    /// Why a range within the map is not readable or not writable.
+    pub(super) fn refusal(&self) -> Why {
+        if self.is_gone() {
+            Why::Gone
+        } else {
+            Why::ReadOnly
+        }
+    }
+
+    /// Whether an access so far has met a page that the file no longer has.
+    #[inline]
+    fn is_gone(&self) -> bool {
+        compiler_fence(Ordering::SeqCst);
+        self.gone.load(Ordering::Relaxed)
+    }
+
+    /// Ends an access, whose result counts only if the memory was there throughout.
+    #[inline]
+    fn confirm(&self) -> Result<(), Why> {
+        match self.is_gone() {
+            true => Err(self.abandon()),
+            false => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn abandon(&self) -> Why {
+        self.readable.set(0);
+        self.writable.set(0);
+        if let Owner::File(mapping) = &self.owner {
+            mapping.abandon();
+        }
+        Why::Gone
     }
 }
 
-/// Copies bytes so that the end lands last and at once: 8 or 4 bytes if they are aligned, or else 1.
-///
-/// Files shrink from the end, so the end is read first, and nothing is written unless `is_whole`.
-///
-/// # Safety
-/// `from` must be readable and `to` writable for `length` bytes.
-#[inline(always)]
-unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize, is_whole: impl Fn() -> bool) {
-    macro_rules! ending_in {
-        ($atomic:ty, $word:ty) => {{
-            let body = length - size_of::<$word>();
-            // SAFETY: the caller's promise, and `tail_length` has checked the alignment.
-            unsafe {
-                let tail = from.add(body).cast::<$word>().read_unaligned();
-                if is_whole() {
-                    ptr::copy(from, to, body);
-                    if is_whole() {
-                        <$atomic>::from_ptr(to.add(body).cast()).store(tail, Ordering::Release);
+pub(super) struct Readable<'a> {
+    bytes: VolatileSlice<'a>,
+    home: &'a Direct,
+}
+
+impl Readable<'_> {
+    /// An aligned read of 4 or 8 bytes is atomic, and later reads stay behind it.
+    #[inline(always)]
+    pub(super) fn read(self, into: &mut [u8]) -> Result<(), Why> {
+        let bytes = &self.bytes;
+        if into.len() == 4
+            && let Ok(word) = bytes.get_atomic_ref::<AtomicU32>(0)
+        {
+            into.copy_from_slice(&word.load(Ordering::Acquire).to_ne_bytes());
+        } else if into.len() == 8
+            && let Ok(word) = bytes.get_atomic_ref::<AtomicU64>(0)
+        {
+            into.copy_from_slice(&word.load(Ordering::Acquire).to_ne_bytes());
+        } else {
+            bytes.copy_to_volatile_slice(VolatileSlice::from(into));
+        }
+        self.home.confirm()
+    }
+}
+
+/// Which side of a copy has gone.
+pub(super) enum Gone {
+    Source,
+    Target,
+}
+
+/// The one way to change direct memory. Each of its methods ends in [`Self::finish`].
+pub(super) struct Writable<'a> {
+    bytes: VolatileSlice<'a>,
+    offset: usize,
+    home: &'a Direct,
+}
+
+impl Writable<'_> {
+    #[inline]
+    fn finish(self) -> Result<(), Why> {
+        if let Owner::AddressSpace(mark_dirty) = &self.home.owner {
+            mark_dirty(self.offset, self.bytes.len());
+        }
+        self.home.confirm()
+    }
+
+    #[inline]
+    fn tail_length(&self) -> usize {
+        tail_length(
+            (self.home.start.addr() + self.offset) as u64,
+            self.bytes.len(),
+        )
+    }
+
+    /// Whether the range starts at a multiple of 8.
+    #[inline]
+    pub(super) fn is_aligned(&self) -> bool {
+        (self.home.start.addr() + self.offset).is_multiple_of(8)
+    }
+
+    /// The end lands last and at once: 8 or 4 bytes if they are aligned, or else 1.
+    pub(super) fn write(self, bytes: &[u8]) -> Result<(), Why> {
+        let (body, tail) = bytes.split_at(bytes.len() - self.tail_length());
+        self.bytes.copy_from(body);
+        let (to, at, last) = (&self.bytes, body.len(), Ordering::Release);
+        if let Ok(word) = tail.try_into() {
+            (to.get_atomic_ref::<AtomicU64>(at).expect(IN_RANGE))
+                .store(u64::from_ne_bytes(word), last);
+        } else if let Ok(word) = tail.try_into() {
+            (to.get_atomic_ref::<AtomicU32>(at).expect(IN_RANGE))
+                .store(u32::from_ne_bytes(word), last);
+        } else if let &[byte] = tail {
+            (to.get_atomic_ref::<AtomicU8>(at).expect(IN_RANGE)).store(byte, last);
+        }
+        self.finish()
+    }
+
+    /// [`Self::write`] for words that are aligned.
+    #[inline(always)]
+    pub(super) fn write_words<const N: usize>(self, words: [u64; N]) -> Result<(), Why> {
+        for (index, &word) in words[..N - 1].iter().enumerate() {
+            self.bytes.get_ref(8 * index).expect(IN_RANGE).store(word);
+        }
+        let last = self.bytes.get_atomic_ref::<AtomicU64>(8 * (N - 1));
+        last.expect(IN_RANGE).store(words[N - 1], Ordering::Release);
+        self.finish()
+    }
+
+    /// [`Self::write`] from as many bytes of guest memory.
+    ///
+    /// Files shrink from the end, so the end is read first, and nothing is written if it has gone.
+    #[inline(always)]
+    pub(super) fn copy_from(self, source: Readable) -> Result<(), Gone> {
+        let (from, to) = (&source.bytes, &self.bytes);
+        macro_rules! ending_in {
+            ($atomic:ty, $word:ty) => {{
+                let body = to.len() - size_of::<$word>();
+                let tail = from.get_ref::<$word>(body).expect(IN_RANGE).load();
+                if !source.home.is_gone() {
+                    from.copy_to_volatile_slice(to.subslice(0, body).expect(IN_RANGE));
+                    if !source.home.is_gone() {
+                        let end = to.get_atomic_ref::<$atomic>(body).expect(IN_RANGE);
+                        end.store(tail, Ordering::Release);
                     }
                 }
-            }
-        }};
+            }};
+        }
+        match self.tail_length() {
+            8 => ending_in!(AtomicU64, u64),
+            4 => ending_in!(AtomicU32, u32),
+            1 => ending_in!(AtomicU8, u8),
+            _ => {}
+        }
+        let written = self.finish();
+        source.home.confirm().map_err(|_| Gone::Source)?;
+        written.map_err(|_| Gone::Target)
     }
-    match tail_length(to.addr() as u64, length) {
-        8 => ending_in!(AtomicU64, u64),
-        4 => ending_in!(AtomicU32, u32),
-        1 => ending_in!(AtomicU8, u8),
-        _ => {}
+
+    /// Updates 8 aligned bytes atomically, even against the guest's CPUs, and gives what they were.
+    pub(super) fn update(self, update: &dyn Fn([u8; 8]) -> [u8; 8]) -> Result<[u8; 8], Why> {
+        let word = self.bytes.get_atomic_ref::<AtomicU64>(0).expect(IN_RANGE);
+        let mut attempts = 0..ATOMIC_ATTEMPTS;
+        let apply = |old: u64| {
+            attempts
+                .next()
+                .map(|_| u64::from_ne_bytes(update(old.to_ne_bytes())))
+        };
+        let old = word.try_update(Ordering::SeqCst, Ordering::SeqCst, apply);
+        self.finish()?;
+        old.map(u64::to_ne_bytes).map_err(|_| Why::Contended)
     }
 }

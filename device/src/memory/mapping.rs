@@ -1,32 +1,35 @@
-//! A client's file in our address space, and the guard that survives its shrinking.
+//! A client's file in our address space, and the handler that survives its shrinking.
 //!
 //! Touching a page beyond a file's end raises SIGBUS. The handler puts anonymous memory in the place of
 //! that page, so that the access can finish, and marks the mapping as gone.
 
-use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::fs::File;
-use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
-use std::sync::{Once, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::{mem, ptr};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use crate::Error;
-use crate::error::require;
+use crate::error::{Error, require};
+use crate::sync::lock;
 
-pub(super) struct Mapping {
-    start: *mut c_void,
+/// A mapped file. `vm-memory`'s own would keep the file open, and a client may have thousands of maps.
+pub(super) struct Mapping(Extent);
+
+#[derive(Clone)]
+struct Extent {
+    /// The address, whose provenance is exposed.
+    start: usize,
     size: usize,
     page_size: usize,
-    gone: AtomicBool,
+    gone: Arc<AtomicBool>,
 }
 
-thread_local! {
-    /// The mappings that this thread is touching.
-    static TOUCHING: [Cell<*const Mapping>; 2] = const { [const { Cell::new(ptr::null()) }; 2] };
-}
-
+/// Every mapping of the process, by its start. The handler may lock it, since a thread that has it locked
+/// touches no guest memory, and so meets no bus error. An access itself needs no guard.
+static EXTENTS: Mutex<BTreeMap<usize, Extent>> = Mutex::new(BTreeMap::new());
 static EARLIER_HANDLER: OnceLock<libc::sigaction> = OnceLock::new();
 
 impl Mapping {
@@ -48,31 +51,34 @@ impl Mapping {
         let start = start.map_err(|error| Error::Map(error.into()))?;
         // The kernel maps whole huge pages, and unmaps nothing less.
         let page_size = page_size(file);
-        Ok(Self {
-            start,
+        let extent = Extent {
+            start: start.expose_provenance(),
             size: size.next_multiple_of(page_size),
             page_size,
-            gone: AtomicBool::new(false),
-        })
-    }
-
-    /// For memory that is not ours to replace.
-    pub(super) fn empty() -> Self {
-        Self {
-            start: ptr::null_mut(),
-            size: 0,
-            page_size: 0,
-            gone: AtomicBool::new(false),
-        }
+            gone: Arc::default(),
+        };
+        lock(&EXTENTS).insert(extent.start, extent.clone());
+        Ok(Self(extent))
     }
 
     pub(super) fn start(&self) -> *mut u8 {
-        self.start.cast()
+        self.0.pointer(0).cast()
     }
 
-    #[inline]
-    pub(super) fn is_gone(&self) -> bool {
-        self.gone.load(Ordering::Relaxed)
+    /// It is set once an access has met a page that the file no longer has.
+    pub(super) fn gone(&self) -> Arc<AtomicBool> {
+        Arc::clone(&self.0.gone)
+    }
+
+    /// Makes a patched mapping one piece again, since Linux limits their number. Nothing may touch it after.
+    pub(super) fn abandon(&self) {
+        self.0.replace(0, self.0.size, ProtFlags::empty());
+    }
+}
+
+impl Extent {
+    fn pointer(&self, offset: usize) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.start + offset)
     }
 
     /// Runs in the signal handler. More than a page of writable memory could pass a limit on the heap.
@@ -84,16 +90,10 @@ impl Mapping {
         self.replace(page, self.page_size, usable) || self.replace(0, self.size, usable)
     }
 
-    /// Makes a patched mapping one piece again, since Linux limits their number.
-    #[cold]
-    fn abandon(&self) {
-        self.replace(0, self.size, ProtFlags::empty());
-    }
-
     fn replace(&self, offset: usize, size: usize, protection: ProtFlags) -> bool {
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: both callers stay within this mapping, to which no reference exists.
-        unsafe { mmap_anonymous(self.start.byte_add(offset), size, protection, flags) }.is_ok()
+        unsafe { mmap_anonymous(self.pointer(offset), size, protection, flags) }.is_ok()
     }
 }
 
@@ -108,34 +108,18 @@ fn page_size(file: &File) -> usize {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.size > 0 {
-            // SAFETY: the range is ours, and pointers into it do not outlive the `Direct` that holds it.
-            _ = unsafe { munmap(self.start, self.size) };
-        }
+        lock(&EXTENTS).remove(&self.0.start);
+        // SAFETY: the range is ours, and pointers into it do not outlive the `Direct` that holds it.
+        _ = unsafe { munmap(self.0.pointer(0), self.0.size) };
     }
 }
 
-/// Runs `access`, which may touch these mappings. It has a result only if all were there throughout.
-#[inline(always)]
-pub(super) fn guarded<T, const N: usize>(
-    mappings: [&Mapping; N],
-    access: impl FnOnce() -> T,
-) -> Option<T> {
-    if mappings.iter().any(|mapping| mapping.is_gone()) {
-        return None;
-    }
-    TOUCHING.with(|slots| (0..N).for_each(|index| slots[index].set(mappings[index])));
-    compiler_fence(Ordering::SeqCst);
-    let mut outcome = Some(access());
-    compiler_fence(Ordering::SeqCst);
-    TOUCHING.with(|slots| (0..N).for_each(|index| slots[index].set(ptr::null())));
-    for mapping in mappings {
-        if mapping.is_gone() {
-            mapping.abandon();
-            outcome = None;
-        }
-    }
-    outcome
+/// Patches the page at `address`, if that is in one of our mappings.
+fn patch(address: usize) -> bool {
+    let extents = lock(&EXTENTS);
+    (extents.range(..=address).next_back()).is_some_and(|(start, extent)| {
+        address - start < extent.size && extent.patch(address - start)
+    })
 }
 
 fn install_handler() {
@@ -152,19 +136,15 @@ fn install_handler() {
 }
 
 extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes a valid `info`. What `TOUCHING` points to is borrowed by the `guarded`
-    // call that this signal has interrupted. The earlier handler is called as its own flags ask.
+    // SAFETY: the kernel passes a valid `info`. The earlier handler is called as its own flags ask.
     unsafe {
-        let address = (*info).si_addr().addr();
-        for mapping in TOUCHING
-            .with(|slots| slots.each_ref().map(Cell::get))
-            .into_iter()
-            .filter_map(|mapping| mapping.as_ref())
+        // Only a fault has these codes. A signal that was sent could interrupt the holder of the lock.
+        if matches!(
+            (*info).si_code,
+            libc::BUS_ADRERR | libc::BUS_OBJERR | libc::BUS_MCEERR_AR
+        ) && patch((*info).si_addr().addr())
         {
-            let offset = address.wrapping_sub(mapping.start.addr());
-            if offset < mapping.size && mapping.patch(offset) {
-                return;
-            }
+            return;
         }
         match EARLIER_HANDLER.get() {
             Some(earlier) if earlier.sa_flags & libc::SA_SIGINFO != 0 => {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::unix::fs::FileExt;
 
-use super::{Why, tail_length};
+use super::access::{Why, tail_length};
 use crate::Error;
 use crate::error::require;
 

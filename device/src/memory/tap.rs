@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use super::{Unreachable, Why};
+use super::access::{Unreachable, Why};
 
 type Outcome = Result<(), Unreachable>;
 
@@ -123,6 +123,24 @@ impl Tap {
         self.log_failure(address, into.len(), real(into))?;
         self.log.push(Event::Read { address }, into);
         Ok(())
+    }
+
+    /// An atomic shows as a read and then a write.
+    pub(crate) fn update(
+        &mut self,
+        address: u64,
+        update: &dyn Fn([u8; 8]) -> [u8; 8],
+        real: impl FnOnce() -> Result<[u8; 8], Unreachable>,
+    ) -> Result<[u8; 8], Unreachable> {
+        let mut old = [0; 8];
+        if self.stand_in.is_some() {
+            self.read(address, &mut old, &|_| Ok(()))?;
+        } else {
+            self.log_failure(address, 8, real().map(|found| old = found))?;
+            self.log.push(Event::Read { address }, &old);
+        }
+        self.write(address, &update(old), &|| Ok(()))?;
+        Ok(old)
     }
 
     /// In a replay, what is known of the memory.

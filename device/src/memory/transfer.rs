@@ -1,88 +1,30 @@
-//! Vectored access: gathering, scattering, and the one copy from guest to guest.
+//! Payloads: the one copy from guest to guest, and gathering and scattering.
 
-use std::ops::Range;
+use std::cell::RefCell;
 
+use ehca_qp::{Payload, Span};
+
+use super::access::{Unreachable, Why};
 use super::cache::CACHE_LINE;
-use super::{Intent, Memory, Place, Unreachable, Why};
+use super::direct::{Gone, Readable, Writable};
+use super::maps::Place;
+use super::space::Memory;
 
-/// A run of DMA addresses. It does not wrap around.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Span {
-    pub(crate) address: u64,
-    pub(crate) length: usize,
-}
+/// Room for the bytes that a system call or a recording has to see on their way.
+pub(crate) type Staging = RefCell<Vec<u8>>;
 
-impl Span {
-    #[inline]
-    fn skip(&mut self, count: usize) {
-        self.address = self.address.wrapping_add(count as u64);
-        self.length -= count;
-    }
-}
-
-/// Runs of DMA addresses that make up one string of bytes.
-#[derive(Default)]
-pub(crate) struct Spans {
-    /// The one run that most strings are. It is empty when there are `several`.
-    only: Span,
-    several: Vec<Span>,
-}
-
-impl Spans {
-    #[inline]
-    pub(crate) fn clear(&mut self) {
-        self.set(Span::default());
-    }
-
-    #[inline(always)]
-    pub(crate) fn set(&mut self, only: Span) {
-        self.only = only;
-        self.several.clear();
-    }
-
-    /// Adds a run to those pushed since [`Self::clear`].
-    #[inline(always)]
-    pub(crate) fn push(&mut self, span: Span) {
-        match self.several.last_mut() {
-            Some(last) if last.address.checked_add(last.length as u64) == Some(span.address) => {
-                last.length += span.length;
-            }
-            _ => self.several.push(span),
-        }
-    }
-
-    /// The address of a range of the bytes, if they were [`Self::set`] as one run.
-    #[inline(always)]
-    pub(crate) fn address_of(&self, range: Range<usize>) -> Option<u64> {
-        (range.end <= self.only.length)
-            .then_some(self.only.address.wrapping_add(range.start as u64))
-    }
-
-    #[inline]
-    fn runs(&self) -> &[Span] {
-        match self.several.is_empty() {
-            true => std::slice::from_ref(&self.only),
-            false => &self.several,
-        }
-    }
-
-    /// The runs that hold a range of the bytes.
-    #[inline]
-    fn within(&self, range: Range<usize>) -> impl Iterator<Item = Span> {
-        let (mut skip, mut left) = (range.start, range.len());
-        let cut = move |span: &Span| {
-            let (mut span, skipped) = (*span, skip.min(span.length));
-            span.skip(skipped);
-            span.length = span.length.min(left);
-            let is_wanted = left > 0;
-            (skip, left) = (skip - skipped, left - span.length);
-            is_wanted.then_some(span)
-        };
-        self.runs()
-            .iter()
-            .map_while(cut)
-            .filter(|span| span.length > 0)
-    }
+/// Where the payloads of an arriving batch are. All of them are known before the first is copied.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    /// Still in the sender's memory.
+    Guest {
+        /// With none, the sender is the receiver's own adapter.
+        memory: Option<&'a Memory>,
+        spans: &'a [Span],
+        staging: &'a Staging,
+    },
+    /// In a packet that owns its bytes.
+    Bytes(&'a [u8]),
 }
 
 /// Which side of a copy failed.
@@ -91,132 +33,173 @@ pub(crate) enum CopyFailure {
     Target(Unreachable),
 }
 
-impl CopyFailure {
-    fn gone(is_source: bool, from: u64, to: u64) -> Self {
-        match is_source {
-            true => Self::Source(Why::Gone.at(from)),
-            false => Self::Target(Why::Gone.at(to)),
-        }
-    }
+/// Removes `count` bytes from the start of a span.
+fn skip(span: &mut Span, count: u32) {
+    span.address = span.address.wrapping_add(count.into());
+    span.length -= count;
+}
+
+/// The runs that hold a payload. None is empty.
+fn runs(spans: &[Span], payload: Payload) -> impl Iterator<Item = Span> {
+    let (mut offset, mut left) = (payload.offset, payload.length);
+    let cut = move |&span: &Span| {
+        let (mut span, is_wanted) = (span, left > 0);
+        let skipped = offset.min(span.length);
+        skip(&mut span, skipped);
+        span.length = span.length.min(left);
+        (offset, left) = (offset - skipped, left - span.length);
+        is_wanted.then_some(span)
+    };
+    let spans = spans[payload.span as usize..].iter();
+    spans.map_while(cut).filter(|span| span.length > 0)
+}
+
+#[inline(always)]
+fn copy_range(
+    (source, from): (Readable, u64),
+    (target, to): (Writable, u64),
+) -> Result<(), CopyFailure> {
+    target.copy_from(source).map_err(|gone| match gone {
+        Gone::Source => CopyFailure::Source(Why::Gone.at(from)),
+        Gone::Target => CopyFailure::Target(Why::Gone.at(to)),
+    })
 }
 
 impl Memory {
-    /// Fills `into` from `start` of the bytes in `spans`.
-    pub(crate) fn gather(
-        &self,
-        spans: &Spans,
-        start: usize,
-        mut into: &mut [u8],
-    ) -> Result<(), Unreachable> {
-        spans
-            .within(start..start + into.len())
-            .try_for_each(|span| {
-                let (part, rest) = std::mem::take(&mut into).split_at_mut(span.length);
-                into = rest;
-                self.read(span.address, part)
-            })
+    /// A copy of a payload that is in this memory.
+    pub(crate) fn gather(&self, spans: &[Span], payload: Payload) -> Result<Vec<u8>, Unreachable> {
+        let mut bytes = vec![0; payload.length as usize];
+        let mut rest = &mut bytes[..];
+        for span in runs(spans, payload) {
+            let part;
+            (part, rest) = rest.split_at_mut(span.length as usize);
+            self.read(span.address, part)?;
+        }
+        Ok(bytes)
     }
 
-    pub(crate) fn scatter(&self, spans: &Spans, mut bytes: &[u8]) -> Result<(), Unreachable> {
-        spans.within(0..bytes.len()).try_for_each(|span| {
-            let (part, rest) = bytes.split_at(span.length);
-            bytes = rest;
+    /// Writes bytes to spans that are just as long.
+    pub(crate) fn scatter(&self, spans: &[Span], mut bytes: &[u8]) -> Result<(), Unreachable> {
+        spans.iter().try_for_each(|span| {
+            let part;
+            (part, bytes) = bytes.split_at(span.length as usize);
             self.write(span.address, part)
         })
     }
 
-    /// Replaces the 8 bytes in `spans` by `update` of them, and gives what they were.
-    ///
-    /// No other adapter of the subnet can come between, and in mapped memory no CPU either.
-    pub(crate) fn update(
+    /// [`Self::update`] for 8 bytes that may lie in two pages.
+    pub(crate) fn update_spans(
         &self,
-        spans: &Spans,
+        spans: &[Span],
         update: &dyn Fn([u8; 8]) -> [u8; 8],
     ) -> Result<[u8; 8], Unreachable> {
-        if let ([span], None) = (spans.runs(), &self.tap)
-            && let (map, 8) = self.find(span.address, 8)?
-            && let (Place::Direct(direct), true) = (&map.place, map.writable)
-            && let Some(outcome) = direct.update(span.address - map.first, update)
-        {
-            return outcome.map_err(|why| why.at(span.address));
+        if let [span] = spans {
+            return self.update(span.address, update);
         }
+        let whole = Payload {
+            length: 8,
+            ..Payload::default()
+        };
         let mut old = [0; 8];
-        self.gather(spans, 0, &mut old)?;
-        self.scatter(spans, &update(old))?;
-        Ok(old)
+        old.copy_from_slice(&self.gather(spans, whole)?);
+        self.scatter(spans, &update(old)).map(|()| old)
     }
-}
 
-/// Copies one run that is not empty, if both memories have it at hand.
-#[inline(always)]
-pub(crate) fn copy_at_hand(
-    (source, from): (&Memory, u64),
-    (target, to): (&Memory, u64),
-    length: usize,
-) -> Option<Result<(), CopyFailure>> {
-    let (source, offset) = source.at_hand(from, length, Intent::Read)?;
-    let (target, target_offset) = target.at_hand(to, length, Intent::Write)?;
-    let copied = source.copy_to(offset, target, target_offset, length);
-    Some(copied.map_err(|is_source| CopyFailure::gone(is_source, from, to)))
-}
-
-/// Copies a range of the bytes in `from` to `to`, in ascending order.
-///
-/// `bounce` is used only where a system call or a recording has to see the bytes.
-#[inline(never)]
-pub(crate) fn copy(
-    (source, from): (&Memory, &Spans),
-    range: Range<usize>,
-    (target, to): (&Memory, &Spans),
-    bounce: &mut Vec<u8>,
-) -> Result<(), CopyFailure> {
-    let mut pieces = to.runs().iter().copied();
-    let mut to = Span::default();
-    for mut from in from.within(range) {
-        while from.length > 0 {
-            if to.length == 0 {
-                to = pieces.next().expect("the target is as long as the range");
-            }
-            let length = from.length.min(to.length);
-            let (reader, writer) = ((source, from.address), (target, to.address));
-            let moved = match copy_at_hand(reader, writer, length) {
-                Some(outcome) => outcome.map(|()| length)?,
-                None => copy_run(reader, writer, length, bounce)?,
-            };
-            from.skip(moved);
-            to.skip(moved);
-        }
-    }
-    Ok(())
-}
-
-/// Copies up to `length` bytes, and says how many.
-#[inline(never)]
-fn copy_run(
-    (source, from): (&Memory, u64),
-    (target, to): (&Memory, u64),
-    length: usize,
-    bounce: &mut Vec<u8>,
-) -> Result<usize, CopyFailure> {
-    if source.tap.is_none() {
-        let (from_map, length) = source.find(from, length).map_err(CopyFailure::Source)?;
-        let (to_map, length) = target.find(to, length).map_err(CopyFailure::Target)?;
-        if let (Place::Direct(source), Place::Direct(target), true) =
-            (&from_map.place, &to_map.place, to_map.writable)
+    /// Copies a payload, which is not empty, to one run of this memory.
+    #[inline(always)]
+    pub(crate) fn copy_to_run(
+        &self,
+        source: &Source,
+        payload: Payload,
+        to: u64,
+    ) -> Result<(), CopyFailure> {
+        let length = payload.length;
+        if let Source::Guest { memory, spans, .. } = source
+            && let Some(span) = spans.get(payload.span as usize)
+            && payload.offset + length <= span.length
+            && let from = span.address.wrapping_add(payload.offset.into())
+            && let Some(source) = memory
+                .unwrap_or(self)
+                .recent_readable(from, length as usize)
+            && let Some(target) = self.recent_writable(to, length as usize)
         {
-            return source
-                .copy_to(from - from_map.first, target, to - to_map.first, length)
-                .map(|()| length)
-                .map_err(|is_source| CopyFailure::gone(is_source, from, to));
+            return copy_range((source, from), (target, to));
         }
+        self.copy_to_spans(
+            source,
+            payload,
+            &[Span {
+                address: to,
+                length,
+            }],
+        )
     }
-    if bounce.len() < length + CACHE_LINE {
-        bounce.resize(length + CACHE_LINE, 0);
+
+    /// Copies a payload to spans of this memory that are just as long, in ascending order.
+    #[inline(never)]
+    pub(crate) fn copy_to_spans(
+        &self,
+        source: &Source,
+        payload: Payload,
+        target: &[Span],
+    ) -> Result<(), CopyFailure> {
+        let (memory, spans, staging) = match *source {
+            Source::Guest {
+                memory,
+                spans,
+                staging,
+            } => (memory.unwrap_or(self), spans, staging),
+            Source::Bytes(bytes) => {
+                let bytes = &bytes[payload.offset as usize..][..payload.length as usize];
+                return self.scatter(target, bytes).map_err(CopyFailure::Target);
+            }
+        };
+        let (mut pieces, mut to) = (target.iter().copied(), Span::default());
+        for mut from in runs(spans, payload) {
+            while from.length > 0 {
+                if to.length == 0 {
+                    to = pieces.next().expect("the target is as long as the payload");
+                }
+                let length = from.length.min(to.length) as usize;
+                let moved = self.copy_piece((memory, from.address), to.address, length, staging)?;
+                skip(&mut from, moved as u32);
+                skip(&mut to, moved as u32);
+            }
+        }
+        Ok(())
     }
-    // The kernel copies faster between addresses that lie alike in their cache lines.
-    let start = (from as usize).wrapping_sub(bounce.as_ptr().addr()) % CACHE_LINE;
-    let bytes = &mut bounce[start..][..length];
-    source.read(from, bytes).map_err(CopyFailure::Source)?;
-    target.write(to, bytes).map_err(CopyFailure::Target)?;
-    Ok(length)
+
+    /// Copies up to `length` bytes, and says how many.
+    #[inline]
+    fn copy_piece(
+        &self,
+        (source, from): (&Self, u64),
+        to: u64,
+        length: usize,
+        staging: &Staging,
+    ) -> Result<usize, CopyFailure> {
+        if source.tap.is_none() && self.tap.is_none() {
+            let (from_map, length) = source
+                .maps
+                .find(from, length)
+                .map_err(CopyFailure::Source)?;
+            let (to_map, length) = self.maps.find(to, length).map_err(CopyFailure::Target)?;
+            if let (Place::Direct(source), Place::Direct(target)) = (&from_map.place, &to_map.place)
+                && let Some(source) = source.readable(from - from_map.first, length)
+                && let Some(target) = target.writable(to - to_map.first, length)
+            {
+                return copy_range((source, from), (target, to)).map(|()| length);
+            }
+        }
+        let mut staging = staging.borrow_mut();
+        if staging.len() < length + CACHE_LINE {
+            staging.resize(length + CACHE_LINE, 0);
+        }
+        // The kernel copies faster between addresses that lie alike in their cache lines.
+        let start = (from as usize).wrapping_sub(staging.as_ptr().addr()) % CACHE_LINE;
+        let bytes = &mut staging[start..][..length];
+        source.read(from, bytes).map_err(CopyFailure::Source)?;
+        self.write(to, bytes).map_err(CopyFailure::Target)?;
+        Ok(length)
+    }
 }

@@ -6,7 +6,6 @@ use ehca_mmio::bar0::{
     BAR0_SIZE, BAR2_SIZE, CLASS, DEVICE_ID, MSIX_PENDING, MSIX_TABLE, MSIX_VECTORS, VENDOR_ID,
 };
 
-use super::PciFunction;
 use super::msix::Control;
 use crate::Bar;
 
@@ -28,6 +27,7 @@ impl Default for PciIds {
     }
 }
 
+pub(super) const SIZE: u64 = 4096;
 const COMMAND: usize = 0x04;
 const MEMORY_SPACE: u64 = 1 << 1;
 const BUS_MASTER: u64 = 1 << 2;
@@ -108,7 +108,7 @@ impl ConfigSpace {
 
     pub(super) fn read(&self, offset: u64, data: &mut [u8]) {
         data.fill(0xff);
-        for (byte, at) in data.iter_mut().zip(offset..PciFunction::CONFIG_SIZE) {
+        for (byte, at) in data.iter_mut().zip(offset..SIZE) {
             *byte = self.bytes.get(at as usize).copied().unwrap_or(0);
         }
     }

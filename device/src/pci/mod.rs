@@ -38,7 +38,7 @@ struct State {
 
 impl PciFunction {
     /// The size of configuration space.
-    pub const CONFIG_SIZE: u64 = 4096;
+    pub const CONFIG_SIZE: u64 = config::SIZE;
 
     /// Attaches a new adapter to `subnet`. It reaches `memory` and interrupts through `sink`.
     pub fn attach(

@@ -118,6 +118,10 @@ pub(crate) enum Access<'a> {
         address: u64,
         original: usize,
     },
+    /// An atomic stored nothing, because a CPU kept changing its 8 bytes.
+    Contended {
+        address: u64,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -145,6 +145,11 @@ impl<'a> Originals<'a> {
                 why: Why::Ended,
             } => return Access::Ended { address, length },
             Event::Failure {
+                address,
+                why: Why::Contended,
+                ..
+            } => return Access::Contended { address },
+            Event::Failure {
                 address, length, ..
             } => return Access::Failure { address, length },
             Event::Interrupt { vector } => return Access::Interrupt { vector },

@@ -85,7 +85,7 @@ impl Replay {
             return Ok(None);
         };
         if self.adapters.is_empty() {
-            self.subnet.lock().offer = self.reader.offer;
+            self.subnet.lock().fabric.offer = self.reader.offer;
         }
         self.wait(wait);
         for (adapter, log) in logs {
@@ -191,14 +191,14 @@ impl Replay {
     /// turns until it has written as much, so that the guest's next input meets the state that it met then.
     fn step(&mut self, busy: bool) {
         self.is_midway = busy;
-        self.subnet.lock().step(0);
+        self.subnet.lock().fabric.step(0);
         self.collect_effects();
         let is_behind = self.replayed.size < self.recorded.size
             && self.recorded.difference(&self.replayed).is_some();
         for _ in 0..MAX_EXTRA_TURNS {
             let has_more_to_write = is_behind && self.replayed.size < self.recorded.size;
-            let must_go_on = has_more_to_write || (!busy && self.subnet.lock().has_turns());
-            if !(must_go_on && self.subnet.lock().carry_on()) {
+            let must_go_on = has_more_to_write || (!busy && self.subnet.lock().fabric.has_turns());
+            if !(must_go_on && self.subnet.lock().fabric.carry_on()) {
                 break;
             }
             self.collect_effects();
@@ -219,18 +219,19 @@ impl Replay {
 
     /// Moves the subnet's time on, with no step.
     fn wait(&self, time: u64) {
-        let now = &mut self.subnet.lock().bus.now;
-        *now = now.saturating_add(time).min(u64::MAX / 2);
+        let fabric = &mut self.subnet.lock().fabric;
+        fabric.advance_clock(fabric.now().saturating_add(time));
     }
 
     fn install_guest(&self, adapter: usize) {
         let all = Arc::clone(&self.guests);
-        self.subnet.lock().bus.memories[adapter].tap = Some(Tap::replaying(Guest { adapter, all }));
+        let tap = Some(Tap::replaying(Guest { adapter, all }));
+        (self.subnet.lock().fabric).with(adapter, |hca, _| hca.memory.tap = tap);
     }
 
     /// Empties the adapters' taps.
     fn collect_effects(&mut self) {
-        for (adapter, tap) in self.subnet.lock().taps() {
+        for (adapter, tap) in self.subnet.lock().fabric.taps() {
             let log = &mut tap.borrow_mut().log;
             self.replayed.add(adapter, log);
             log.clear();

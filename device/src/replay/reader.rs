@@ -180,6 +180,7 @@ impl Accesses {
             Access::Write { address, bytes } => (Event::Write { address }, bytes),
             Access::Failure { address, length } => failure(address, length, Why::Unmapped),
             Access::Ended { address, length } => failure(address, length, Why::Ended),
+            Access::Contended { address } => failure(address, 8, Why::Contended),
             Access::Interrupt { vector } => (Event::Interrupt { vector }, &[][..]),
             Access::Repeat {
                 is_write,

@@ -20,12 +20,13 @@ use vfio_bindings::bindings::vfio::{
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U64;
 
-use super::listener::is_limit;
 use super::protocol::{
     Access, Capabilities, Handshake, Header, MAX_DESCRIPTORS, MAX_MESSAGE, MAX_TRANSFER, Map,
     ProcessMap, SetIrqs, Unmap, Version, command, flag, region, split,
 };
 use crate::lock;
+use crate::socket::listener::is_limit;
+use crate::socket::listener::{connect, explain_loss};
 use crate::{Bar, Reply};
 
 /// A connection to one adapter of a [`Server`](super::Server). Threads may share it.
@@ -119,7 +120,7 @@ impl Client {
     /// Connects and shakes hands. The error's kind is `ResourceBusy` if the adapter has a client.
     pub fn connect(path: impl AsRef<Path>) -> io::Result<Self> {
         let path = path.as_ref();
-        Self::over(super::connect(path)?).map_err(|error| {
+        Self::over(connect(path)?).map_err(|error| {
             let reason = match Errno::from_io_error(&error) {
                 Some(Errno::BUSY) => "it is in use by another client".into(),
                 Some(Errno::NOSPC) => "the subnet has no room for another adapter".into(),
@@ -380,16 +381,4 @@ fn malformed() -> io::Error {
         ErrorKind::InvalidData,
         "the server's reply is not valid vfio-user",
     )
-}
-
-pub(crate) fn explain_loss(error: io::Error) -> io::Error {
-    match error.kind() {
-        ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
-            io::Error::new(
-                ErrorKind::ConnectionReset,
-                "the server has closed the connection",
-            )
-        }
-        _ => error,
-    }
 }

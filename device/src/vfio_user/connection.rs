@@ -17,13 +17,13 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use zerocopy::IntoBytes;
 
 use super::maps::MAX_MAPS;
-use super::outbox::Outbox;
 use super::protocol::{
     Capabilities, Handshake, Header, MAX_DESCRIPTORS, MAX_MESSAGE, MAX_TRANSFER, Refusal, Version,
     command, flag, split,
 };
 use super::session::{Device, Session};
 use crate::lock;
+use crate::socket::outbox::Outbox;
 
 /// How many messages a client gets through before the others, and the subnet, have their turn.
 const MESSAGES_PER_TURN: usize = 32;

@@ -26,9 +26,7 @@ mod connection;
 #[doc(hidden)]
 pub mod directory;
 mod eventfd;
-mod listener;
 mod maps;
-pub(crate) mod outbox;
 mod protocol;
 mod server;
 mod session;
@@ -36,8 +34,6 @@ mod session;
 use std::path::{Path, PathBuf};
 
 pub use client::Client;
-pub(crate) use client::explain_loss;
-pub(crate) use listener::connect;
 pub use server::{Server, ServerThread};
 
 /// The socket of adapter `index` in an `ehca serve` directory.

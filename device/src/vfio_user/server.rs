@@ -18,10 +18,9 @@ use rustix::net::{RecvFlags, recv};
 
 use super::connection::{Connection, may_warn};
 use super::directory::Directory;
-use super::listener::Listener;
 use super::protocol::Refusal;
 use super::session::Device;
-use crate::subnet::nanos;
+use crate::socket::listener::Listener;
 use crate::{Adapter, PciIds, Subnet, control};
 
 /// While the subnet has work, how often the sockets are looked at.
@@ -233,8 +232,7 @@ impl Server {
         };
         if may_sleep {
             // Or what the clients now do would be dated, and timed from, before the sleep.
-            let now = &mut self.subnet.lock().bus.now;
-            *now = nanos(clock()).max(*now);
+            self.subnet.advance_clock(clock());
         }
         for token in events.iter().map(|event| event.data.u64()) {
             match token {

@@ -17,8 +17,8 @@ use ehca_mmio::query::ErrorCause;
 use ehca_mmio::work::{Operation, WorkFlags};
 
 use crate::queue_pair::FLUSH_BATCH;
-use crate::work::{SendRequest, fetches};
-use crate::{Host, Psn, QueuePair, Transport};
+use crate::work::{SendCopy, SendEntry, Work, fetches};
+use crate::{Host, Psn, QueuePair, Request, Transport};
 use timer::Timer;
 
 /// A request that has been given its PSNs.
@@ -43,6 +43,29 @@ impl Started {
     #[inline]
     fn covers(&self, psn: Psn) -> bool {
         psn.since(self.first_psn) < self.packets
+    }
+}
+
+/// Why a request that has started cannot go on from its entry.
+enum Lost<E> {
+    Unreadable(E),
+    Changed,
+}
+
+impl<E> Lost<E> {
+    /// Tells the driver, and gives the status that the request fails with.
+    #[cold]
+    fn report(self, host: &mut impl Host<Error = E>) -> Status {
+        match self {
+            Self::Unreadable(error) => {
+                host.report(error);
+                Status::LOCAL_PROTECTION
+            }
+            Self::Changed => {
+                host.malformed("a send entry must not change until it completes");
+                Status::LOCAL_OPERATION
+            }
+        }
     }
 }
 
@@ -76,7 +99,7 @@ pub(crate) struct Requester {
     /// The most reads and atomics outstanding.
     pub(crate) depth: u8,
     pub(crate) total_retries: u64,
-    request: SendRequest,
+    copy: SendCopy,
 }
 
 impl Requester {
@@ -98,7 +121,7 @@ impl Requester {
             timer: Timer::Off,
             depth: 0,
             total_retries: 0,
-            request: SendRequest::new(sges),
+            copy: SendCopy::new(sges),
         }
     }
 
@@ -109,30 +132,57 @@ impl Requester {
     /// Forgets what was in flight. The entries stay outstanding, to be flushed.
     pub(crate) fn stop(&mut self) {
         self.window.clear();
-        self.request.forget();
+        self.copy.forget();
         (self.cursor, self.fetching, self.blocked, self.timer) = (0, 0, false, Timer::Off);
         self.start_at(self.high_psn);
     }
 
-    /// The loaded request, as it would stand in the window.
+    /// Notes that the packets before `end` have been sent.
     #[inline]
-    fn describe(&self, signalling: SignalType, packets: u32) -> Started {
-        Started {
-            id: self.request.header().work_request_id.get(),
-            first_psn: self.next_psn,
-            packets,
-            length: self.request.length,
-            status: Status::SUCCESS,
-            operation: self.request.operation(),
-            signalled: match signalling {
-                SignalType::BY_WQE => self.request.flags().contains(WorkFlags::SIGNALLED),
-                other => other == SignalType::EVERY,
-            },
+    fn raise_high_psn(&mut self, end: Psn) {
+        if end.since(self.unacked) > self.high_psn.since(self.unacked) {
+            self.high_psn = end;
         }
     }
 }
 
 impl QueuePair {
+    /// The next entry, as it would stand in the window.
+    #[inline]
+    fn describe(&self, entry: &SendEntry, packets: u32) -> Started {
+        Started {
+            id: entry.id,
+            first_psn: self.requester.next_psn,
+            packets,
+            length: entry.length,
+            status: Status::SUCCESS,
+            operation: entry.operation,
+            signalled: match self.config.signalling {
+                SignalType::BY_WQE => entry.flags.contains(WorkFlags::SIGNALLED),
+                other => other == SignalType::EVERY,
+            },
+        }
+    }
+
+    /// Reads the entry at `index` of the window, which must still be the request that was started.
+    fn read_started<H: Host>(
+        &mut self,
+        index: usize,
+        host: &H,
+    ) -> Result<(SendEntry, Request), Lost<H::Error>> {
+        let requester = &mut self.requester;
+        let (started, number) = (requester.window[index], requester.completed + index as u64);
+        let entry = requester
+            .copy
+            .read(number, &self.config, host)
+            .map_err(Lost::Unreadable)?;
+        let is_same = (entry.operation, entry.length) == (started.operation, started.length);
+        match entry.work {
+            Work::Request(request) if is_same => Ok((entry, request)),
+            Work::Request(_) | Work::Bind | Work::Malformed(_) => Err(Lost::Changed),
+        }
+    }
+
     /// Send entries posted since RESET.
     #[inline]
     pub fn posted_sends(&self) -> u64 {
@@ -166,7 +216,7 @@ impl QueuePair {
     }
 
     /// Completes the oldest outstanding entry, which `started` describes.
-    #[inline(always)]
+    #[inline]
     fn complete_send(&mut self, started: &Started, status: Status, host: &mut impl Host) {
         self.requester.completed += 1;
         if started.signalled || status != Status::SUCCESS {
@@ -256,7 +306,7 @@ impl QueuePair {
         } else {
             self.requester.completed = self.requester.posted;
         }
-        self.requester.request.forget();
+        self.requester.copy.forget();
     }
 
     pub(crate) fn flush_sends(&mut self, host: &mut impl Host) {
@@ -271,15 +321,12 @@ impl QueuePair {
             return false;
         }
         let requester = &mut self.requester;
-        if requester
-            .request
-            .load(requester.completed, self.config.transport, host)
-            .is_ok()
-        {
-            let started = requester.describe(self.config.signalling, 0);
-            self.complete_send(&started, Status::FLUSHED, host);
-        } else {
-            requester.completed += 1;
+        match requester.copy.read(requester.completed, &self.config, host) {
+            Ok(entry) => self.complete_send(&self.describe(&entry, 0), Status::FLUSHED, host),
+            Err(error) => {
+                host.report(error);
+                requester.completed += 1;
+            }
         }
         true
     }

@@ -2,13 +2,25 @@
 
 use ehca_mmio::completion::Status;
 use ehca_mmio::control::QpState;
-use ehca_mmio::hypercall::Rights;
-use ehca_mmio::work::Operation;
 
 use crate::work::fetches;
-use crate::{Denied, Discard, Host, Kind, Packet, PlaceError, Psn, QueuePair, Syndrome};
+use crate::{
+    Access, Answer, Burst, Discard, Host, PlaceError, Psn, QueuePair, Request, Response, Syndrome,
+};
 
-const AFTER_A_GAP: Discard = Discard::Other("an earlier response is missing");
+/// Why a response was not taken.
+enum Unused {
+    /// The oldest request must fail with this status.
+    Fails(Status),
+    /// The responder's memory failed, so it is as if the packet never came.
+    Unreadable,
+}
+
+impl From<Status> for Unused {
+    fn from(status: Status) -> Self {
+        Self::Fails(status)
+    }
+}
 
 impl QueuePair {
     #[inline]
@@ -17,61 +29,66 @@ impl QueuePair {
         psn.since(requester.unacked) < requester.high_psn.since(requester.unacked)
     }
 
-    /// Takes a burst of read responses in one copy, if that is all there is to do.
-    pub(crate) fn try_response_burst(&mut self, burst: &Packet, host: &mut impl Host) -> bool {
+    /// Takes several read responses in one copy, if that is all there is to do.
+    pub(crate) fn try_response_burst<H: Host>(
+        &mut self,
+        burst: &Burst,
+        source: H::Source<'_>,
+        host: &mut H,
+    ) -> bool {
         self.awaits(burst.psn)
             && self.acknowledge_before(burst.psn, host)
-            && self.take_read_response(burst, 0, host).is_ok()
+            && self.take_read_response(burst, source, host).is_ok()
     }
 
     #[inline(never)]
-    pub(crate) fn receive_response(
+    pub(crate) fn receive_response<H: Host>(
         &mut self,
-        packet: &Packet,
-        offset: u32,
-        host: &mut impl Host,
+        packet: &Burst,
+        response: &Response,
+        source: H::Source<'_>,
+        host: &mut H,
     ) -> Result<(), Discard> {
         if !self.awaits(packet.psn) {
             return Err(Discard::Other("no request awaits this response"));
         }
-        let is_plain_ack = packet.kind == Kind::Acknowledge && packet.syndrome == Syndrome::Ack;
-        let reached = self.acknowledge_before(packet.psn + u32::from(is_plain_ack), host);
+        let is_ack = (response.answer, response.syndrome) == (Answer::Acknowledge, Syndrome::Ack);
+        let reached = self.acknowledge_before(packet.psn + u32::from(is_ack), host);
         if self.state == QpState::ERR {
             return Ok(());
         }
-        let fatal = match packet.syndrome {
+        let fatal = match response.syndrome {
             Syndrome::InvalidRequest => Some(Status::REMOTE_INVALID_REQUEST),
             Syndrome::AccessError => Some(Status::REMOTE_ACCESS),
             Syndrome::OperationError => Some(Status::REMOTE_OPERATION),
-            _ => None,
+            Syndrome::Ack | Syndrome::Rnr(_) | Syndrome::SequenceError => None,
         };
-        let is_oldest = self
-            .requester
-            .window
-            .front()
-            .is_some_and(|oldest| oldest.covers(packet.psn));
-        match (packet.kind, packet.syndrome, fatal) {
-            (.., Some(status)) if is_oldest => self.fail_oldest(status, host),
-            _ if !reached => {
-                self.retry_once(host);
-                return Err(AFTER_A_GAP);
-            }
-            (Kind::Acknowledge, Syndrome::Rnr(code), _) => self.wait_for_receiver(code, host),
-            (Kind::Acknowledge, Syndrome::SequenceError, _) => self.retry_once(host),
-            (Kind::Acknowledge, ..) => {}
-            (kind, ..) => {
-                let taken = match kind {
-                    Kind::ReadResponse => self.take_read_response(packet, offset, host),
-                    _ => self.take_atomic_response(packet, host).map_err(Some),
-                };
-                match taken {
-                    Ok(()) => {}
-                    Err(Some(status)) => self.fail_oldest(status, host),
-                    Err(None) => {
-                        return Err(Discard::Other("the sender's memory could not be read"));
-                    }
+        if let Some(status) = fatal
+            && (self.requester.window.front()).is_some_and(|oldest| oldest.covers(packet.psn))
+        {
+            self.fail_oldest(status, host);
+            return Ok(());
+        }
+        if !reached {
+            self.retry_once(host);
+            return Err(Discard::Other("an earlier response is missing"));
+        }
+        let taken = match response.answer {
+            Answer::Acknowledge => {
+                if let Syndrome::Rnr(code) = response.syndrome {
+                    self.wait_for_receiver(code, host);
+                } else if response.syndrome == Syndrome::SequenceError {
+                    self.retry_once(host);
                 }
+                Ok(())
             }
+            Answer::Read => self.take_read_response(packet, source, host),
+            Answer::Atomic { original } => self.take_atomic_response(packet.psn, original, host),
+        };
+        match taken {
+            Ok(()) => {}
+            Err(Unused::Fails(status)) => self.fail_oldest(status, host),
+            Err(Unused::Unreadable) => return Err(crate::UNREADABLE),
         }
         Ok(())
     }
@@ -83,10 +100,8 @@ impl QueuePair {
         let requester = &self.requester;
         let mut reach = psn;
         if requester.fetching > 0
-            && let Some(fetch) = requester
-                .window
-                .iter()
-                .find(|started| fetches(started.operation))
+            && let Some(fetch) =
+                (requester.window.iter()).find(|started| fetches(started.operation))
         {
             let barrier = if fetch.covers(requester.unacked) {
                 requester.unacked
@@ -116,57 +131,62 @@ impl QueuePair {
         self.retire(host);
     }
 
-    /// Places responses that start at `unacked`. An error without a status is the sender's.
-    fn take_read_response(
+    /// Copies the oldest request's scatter list again, and gives the request.
+    fn reread_oldest(&mut self, host: &mut impl Host) -> Result<Request, Status> {
+        let read = self.read_started(0, host).map(|read| read.1);
+        read.map_err(|lost| lost.report(host))
+    }
+
+    /// Places responses that start at `unacked`.
+    fn take_read_response<H: Host>(
         &mut self,
-        packet: &Packet,
-        from: u32,
-        host: &mut impl Host,
-    ) -> Result<(), Option<Status>> {
-        let read = *self.requester.window.front().ok_or(None)?;
-        let done = packet.psn.since(read.first_psn);
-        let (offset, end) = (done * self.mtu, done + packet.count());
+        burst: &Burst,
+        source: H::Source<'_>,
+        host: &mut H,
+    ) -> Result<(), Unused> {
+        let read = *self.requester.window.front().ok_or(Unused::Unreadable)?;
+        let done = burst.psn.since(read.first_psn);
+        let (offset, end) = (done * self.mtu, done + burst.packets);
         let is_end = end == read.packets;
-        let expected = if is_end {
-            read.length - offset
-        } else {
-            packet.count() * self.mtu
+        let expected = match is_end {
+            true => read.length - offset,
+            false => burst.packets * self.mtu,
         };
-        if read.operation != Operation::RDMA_READ
-            || end > read.packets
-            || (packet.last, packet.length) != (is_end, expected)
-        {
-            return Err(Some(Status::BAD_RESPONSE));
+        if end > read.packets || (burst.last, burst.payload.length) != (is_end, expected) {
+            return Err(Status::BAD_RESPONSE.into());
         }
-        self.load_started(0, host)?;
-        let placed = host.place(
-            from..from + expected,
-            &self.requester.request.list,
-            offset,
-            Rights::LOCAL_WRITE,
-        );
-        placed
-            .map_err(|error| (error == PlaceError::Denied).then_some(Status::LOCAL_PROTECTION))?;
+        let Request::Read { .. } = self.reread_oldest(host)? else {
+            return Err(Status::BAD_RESPONSE.into());
+        };
+        let list = self.requester.copy.list.as_slice();
+        (host.place(source, burst.payload, list, Access::Fetch, offset)).map_err(|error| {
+            match error {
+                PlaceError::Denied(_) => Unused::Fails(Status::LOCAL_PROTECTION),
+                PlaceError::Source => Unused::Unreadable,
+            }
+        })?;
         self.advance(read.first_psn + end, host);
         Ok(())
     }
 
     fn take_atomic_response(
         &mut self,
-        packet: &Packet,
+        psn: Psn,
+        original: u64,
         host: &mut impl Host,
-    ) -> Result<(), Status> {
-        let operation = self.requester.window.front().map(|oldest| oldest.operation);
-        if !matches!(operation, Some(Operation::COMP_SWAP | Operation::FETCH_ADD)) {
-            return Err(Status::BAD_RESPONSE);
+    ) -> Result<(), Unused> {
+        if self.requester.window.is_empty() {
+            return Err(Status::BAD_RESPONSE.into());
         }
-        self.load_started(0, host)?;
-        let written = host.write(
-            &self.operand_bytes(packet.operand),
-            &self.requester.request.list,
+        let Request::Atomic { .. } = self.reread_oldest(host)? else {
+            return Err(Status::BAD_RESPONSE.into());
+        };
+        let (bytes, list) = (
+            self.operand_bytes(original),
+            self.requester.copy.list.as_slice(),
         );
-        written.map_err(|Denied| Status::LOCAL_PROTECTION)?;
-        self.advance(packet.psn + 1, host);
+        (host.write(&bytes, list, Access::Fetch)).map_err(|_| Status::LOCAL_PROTECTION)?;
+        self.advance(psn + 1, host);
         Ok(())
     }
 }

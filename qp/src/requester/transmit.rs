@@ -1,247 +1,290 @@
-//! From send entries to packets.
+//! From send entries to a batch of packets.
+//!
+//! An entry that must wait, sends nothing or fails ends the batch before it, with no other effect. It
+//! is dealt with when it comes first in a later call. So a long batch does just what several short
+//! ones would.
 
 use ehca_mmio::completion::Status;
 use ehca_mmio::control::QpState;
 use ehca_mmio::extension::Features;
 use ehca_mmio::query::ErrorCause;
-use ehca_mmio::work::{LNH_GRH, Operation, WorkFlags, WqeFlags, av_grh};
+use ehca_mmio::work::{LNH_GRH, WorkFlags, av_grh};
 
 use super::{Started, Timer};
 use crate::path::gid;
-use crate::work::fetches;
-use crate::{Denied, Grh, Host, Kind, MAX_BURST, Packet, Psn, QueuePair, Transport};
+use crate::work::{SendEntry, Work, fetches};
+use crate::{
+    Access, Batch, Body, Burst, Grh, Header, Host, Limit, MAX_BURST, Psn, QueuePair, Request,
+    Service, Span, Transport,
+};
 
 impl QueuePair {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_request(&self) -> bool {
-        let requester = &self.requester;
         if self.state == QpState::SQE {
             return self.has(Features::FLUSH_COMPLETIONS) && self.outstanding_sends() > 0;
         }
+        let requester = &self.requester;
         if matches!(requester.timer, Timer::Rnr(_)) {
             return false;
         }
         match requester.window.get(requester.cursor) {
             Some(started) => started.status == Status::SUCCESS,
-            None => {
-                self.state == QpState::RTS
-                    && !requester.blocked
-                    && requester.window.len() < self.config.send_window
-                    && self.outstanding_sends() > requester.window.len() as u64
+            None => self.startable() > 0,
+        }
+    }
+
+    /// How many more entries may enter the window.
+    #[inline]
+    fn startable(&self) -> usize {
+        let requester = &self.requester;
+        if self.state != QpState::RTS || requester.blocked {
+            return 0;
+        }
+        let outstanding = self.outstanding_sends() as usize;
+        outstanding.min(self.config.send_window) - requester.window.len()
+    }
+
+    /// Fills an empty batch with requests, when [`Self::has_request`] holds.
+    pub(crate) fn transmit_requests(
+        &mut self,
+        batch: &mut Batch,
+        mut limit: Limit,
+        host: &mut impl Host,
+    ) {
+        batch.earlier_high_psn = self.requester.high_psn;
+        if self.config.transport != Transport::Ud {
+            batch.header = self.header_to_peer(host);
+        }
+        let mut packets = 0;
+        let mut startable = self.startable();
+        loop {
+            let requester = &self.requester;
+            let added = if requester.cursor < requester.window.len() {
+                self.resume_request(batch, host)
+            } else if startable > 0 {
+                startable -= 1;
+                self.start_request(batch, host)
+            } else {
+                None
+            };
+            let Some(added) = added else {
+                break;
+            };
+            if packets == 0 {
+                limit.bursts = limit.bursts.min(host.batch_limit(&batch.header));
+            }
+            packets += added;
+            if packets > limit.packets || batch.bursts.len() >= limit.bursts {
+                break;
+            }
+        }
+        if packets > 0 {
+            self.requester.raise_high_psn(self.requester.next_psn);
+            if self.config.transport == Transport::Rc && self.requester.timer == Timer::Off {
+                self.restart_ack_timer(host);
             }
         }
     }
 
+    /// Puts the next entry in the window and its first burst in the batch. Gives the packets added.
     #[inline(always)]
-    pub(crate) fn next_request(
-        &mut self,
-        transport: Transport,
-        packet: &mut Packet,
-        host: &mut impl Host,
-    ) -> Option<()> {
-        let cursor = self.requester.cursor;
-        let started = match self.requester.window.get(cursor) {
-            None => self.start_request(transport, host)?,
-            Some(&started) => match self.load_started(cursor, host) {
-                Ok(()) => started,
-                Err(status) => return self.fail_at_cursor(status, host),
-            },
+    fn start_request(&mut self, batch: &mut Batch, host: &mut impl Host) -> Option<u32> {
+        let is_first = batch.bursts.is_empty();
+        let requester = &mut self.requester;
+        let number = requester.completed + requester.window.len() as u64;
+        let entry = match requester.copy.read(number, &self.config, host) {
+            Ok(entry) => entry,
+            Err(error) => {
+                if is_first {
+                    host.report(error);
+                    self.fail(ErrorCause::DMA, host);
+                }
+                return None;
+            }
         };
-        if let Err(status) = self.build_request(transport, &started, packet, host) {
-            return self.fail_at_cursor(status, host);
+        let is_fetch = fetches(entry.operation);
+        let request = match entry.work {
+            Work::Request(request) if !entry.is_purged && (!is_fetch || requester.depth > 0) => {
+                request
+            }
+            Work::Request(_) | Work::Bind | Work::Malformed(_) => {
+                if is_first {
+                    self.finish_locally(entry, host);
+                }
+                return None;
+            }
+        };
+        let is_datagram = self.config.transport == Transport::Ud;
+        let packets = match is_datagram || entry.length <= self.mtu {
+            true => 1,
+            false => entry.length.div_ceil(self.mtu),
+        };
+        let must_wait = (requester.fetching > 0 && entry.flags.contains(WorkFlags::FENCE))
+            || (is_fetch && requester.fetching >= requester.depth)
+            || (requester.window.front()).is_some_and(|front| {
+                requester.next_psn.since(front.first_psn) + packets > Psn::WINDOW
+            });
+        if must_wait {
+            requester.blocked = is_first;
+            return None;
+        }
+        if is_datagram {
+            let header = self.datagram_header(host);
+            if !is_first && header != batch.header {
+                return None;
+            }
+            batch.header = header;
+        }
+        let started = self.describe(&entry, packets);
+        let added = self.add_burst(&started, (&entry, request), 0, batch, host);
+        if added.is_err() && !is_first {
+            return None;
+        }
+        host.started(started.id, started.operation, started.length);
+        self.requester.fetching += u8::from(is_fetch);
+        self.requester.window.push_back(started);
+        added.map_err(|error| self.deny_at_cursor(error, host)).ok()
+    }
+
+    /// Adds the next burst of a request that is long, or that is being sent again.
+    #[inline(never)]
+    fn resume_request(&mut self, batch: &mut Batch, host: &mut impl Host) -> Option<u32> {
+        let (is_first, index) = (batch.bursts.is_empty(), self.requester.cursor);
+        let started = self.requester.window[index];
+        if started.status != Status::SUCCESS {
+            return None;
+        }
+        let (entry, request) = match self.read_started(index, host) {
+            Ok(read) => read,
+            Err(lost) => {
+                if is_first {
+                    let status = lost.report(host);
+                    self.fail_at_cursor(status, host);
+                }
+                return None;
+            }
+        };
+        let done = self.requester.next_psn.since(started.first_psn);
+        let added = self.add_burst(&started, (&entry, request), done, batch, host);
+        if added.is_err() && !is_first {
+            return None;
+        }
+        added.map_err(|error| self.deny_at_cursor(error, host)).ok()
+    }
+
+    /// Adds the burst of a request that follows its first `done` packets, and moves on past it.
+    #[inline(always)]
+    fn add_burst<H: Host>(
+        &mut self,
+        started: &Started,
+        (entry, request): (&SendEntry, Request),
+        done: u32,
+        batch: &mut Batch,
+        host: &H,
+    ) -> Result<u32, H::Error> {
+        let mut burst = Burst::only(started.first_psn, Body::Request(request));
+        burst.ack_request = self.config.transport == Transport::Rc;
+        match request {
+            Request::Send { .. } | Request::Write { .. } => {
+                (burst.packets, burst.mtu) = (started.packets, self.mtu);
+                burst.payload.length = started.length;
+                burst.solicited =
+                    entry.flags.contains(WorkFlags::SOLICITED) && burst.consumes_a_receive();
+                if done > 0 || started.packets > MAX_BURST {
+                    burst = { burst }.part(done, (started.packets - done).min(MAX_BURST));
+                }
+                let (offset, length) = (burst.payload.offset, burst.payload.length);
+                (burst.payload.span, burst.payload.offset) = (batch.spans.len() as u32, 0);
+                match entry.inline {
+                    Some(address) => batch.spans.push(Span {
+                        address: address + u64::from(offset),
+                        length,
+                    }),
+                    None => {
+                        let list = self.requester.copy.list.as_slice();
+                        host.gather(list, Access::Send, offset, length, &mut batch.spans)?;
+                    }
+                }
+            }
+            // A read that is sent again asks only for what has not come.
+            Request::Read { mut source } => {
+                let offset = done * self.mtu;
+                source.address = source.address.wrapping_add(offset.into());
+                source.length -= offset;
+                (burst.psn, burst.body) =
+                    (burst.psn + done, Body::Request(Request::Read { source }));
+            }
+            Request::Atomic { .. } => {}
         }
         let requester = &mut self.requester;
-        requester.next_psn = packet.psn + packet.count();
-        if packet.last {
+        if burst.last {
             requester.next_psn = started.end_psn();
             requester.cursor += 1;
+        } else {
+            requester.next_psn = burst.psn + burst.packets;
         }
-        if requester.next_psn.since(requester.unacked) > requester.high_psn.since(requester.unacked)
-        {
-            requester.high_psn = requester.next_psn;
-        }
-        if transport == Transport::Rc && requester.timer == Timer::Off {
-            self.restart_ack_timer(host);
-        }
-        Some(())
+        batch.bursts.push(burst);
+        Ok(burst.packets)
     }
 
     #[cold]
-    fn fail_at_cursor(&mut self, status: Status, host: &mut impl Host) -> Option<()> {
+    fn deny_at_cursor<H: Host>(&mut self, error: H::Error, host: &mut H) {
+        host.report(error);
+        self.fail_at_cursor(Status::LOCAL_PROTECTION, host);
+    }
+
+    #[cold]
+    fn fail_at_cursor(&mut self, status: Status, host: &mut impl Host) {
         self.requester.window[self.requester.cursor].status = status;
         self.retire(host);
-        None
     }
 
-    /// Puts the next entry in the window, unless it must wait or needs no packet.
-    #[inline(always)]
-    fn start_request(&mut self, transport: Transport, host: &mut impl Host) -> Option<Started> {
-        let requester = &mut self.requester;
-        let entry = requester.completed + requester.window.len() as u64;
-        if requester.request.load(entry, transport, host).is_err() {
-            self.fail(ErrorCause::DMA, host);
-            return None;
+    /// Completes an entry that sends nothing, or has it wait until it is the oldest.
+    #[cold]
+    fn finish_locally(&mut self, entry: SendEntry, host: &mut impl Host) {
+        if !self.requester.window.is_empty() {
+            self.requester.blocked = true;
+            return;
         }
-        let request = &requester.request;
-        let operation = request.operation();
-        let purged = request.header().wqef & WqeFlags::PURGE.bits() != 0;
-        let is_local = purged
-            || request.malformed.is_some()
-            || operation == Operation::BIND_MW
-            || (fetches(operation) && requester.depth == 0);
-        let packets = if transport == Transport::Ud || request.length <= self.mtu {
-            1
-        } else {
-            request.length.div_ceil(self.mtu)
+        let started = self.describe(&entry, 0);
+        host.started(started.id, started.operation, started.length);
+        if entry.is_purged {
+            return self.complete_send(&started, Status::PURGED, host);
+        }
+        let (status, rule) = match entry.work {
+            Work::Bind => {
+                return match host.bind(self.requester.copy.bind()) {
+                    Ok(()) => self.complete_send(&started, Status::SUCCESS, host),
+                    Err(_) => self.fail_send(started, Status::BIND_ERROR, host),
+                };
+            }
+            Work::Malformed(malformed) => malformed.describe(),
+            Work::Request(_) => (
+                Status::LOCAL_OPERATION,
+                "a read or atomic needs rdma_atomic_outst_dest_qp of at least 1",
+            ),
         };
-        requester.blocked = requester.window.front().is_some_and(|front| {
-            is_local
-                || (request.flags().contains(WorkFlags::FENCE) && requester.fetching > 0)
-                || (fetches(operation) && requester.fetching >= requester.depth)
-                || requester.next_psn.since(front.first_psn) + packets > Psn::WINDOW
-        });
-        if requester.blocked {
-            return None;
-        }
-        host.started(
-            request.header().work_request_id.get(),
-            operation,
-            request.length,
+        host.malformed(rule);
+        self.fail_send(started, status, host);
+    }
+
+    /// The header of a datagram to where the last entry's address vector points.
+    #[inline]
+    fn datagram_header(&self, host: &impl Host) -> Header {
+        let (header, vector) = (
+            self.requester.copy.header(),
+            self.requester.copy.address_vector(),
         );
-        if is_local {
-            self.finish_locally(purged, host);
-            return None;
-        }
-        let started = requester.describe(self.config.signalling, packets);
-        requester.fetching += u8::from(fetches(operation));
-        requester.window.push_back(started);
-        Some(started)
-    }
-
-    /// Completes the loaded request, which is the oldest and sends nothing.
-    #[inline(never)]
-    fn finish_locally(&mut self, purged: bool, host: &mut impl Host) {
-        let started = self.requester.describe(self.config.signalling, 0);
-        let request = &self.requester.request;
-        if purged {
-            self.complete_send(&started, Status::PURGED, host);
-        } else if let Some((status, rule)) = request.malformed {
-            host.malformed(rule);
-            self.fail_send(started, status, host);
-        } else if started.operation != Operation::BIND_MW {
-            host.malformed("a read or atomic needs rdma_atomic_outst_dest_qp of at least 1");
-            self.fail_send(started, Status::LOCAL_OPERATION, host);
-        } else if host.bind(request.bind()).is_ok() {
-            self.complete_send(&started, Status::SUCCESS, host);
-        } else {
-            self.fail_send(started, Status::BIND_ERROR, host);
-        }
-    }
-
-    /// Loads the entry at `index` of the window, which must still be the request that was started.
-    #[inline(never)]
-    pub(super) fn load_started(
-        &mut self,
-        index: usize,
-        host: &mut impl Host,
-    ) -> Result<(), Status> {
-        let requester = &mut self.requester;
-        let (started, request) = (&requester.window[index], &mut requester.request);
-        let loaded = request.load(
-            requester.completed + index as u64,
-            self.config.transport,
-            host,
-        );
-        loaded.map_err(|Denied| Status::LOCAL_PROTECTION)?;
-        if request.malformed.is_some()
-            || (request.operation(), request.length) != (started.operation, started.length)
-        {
-            host.malformed("a send entry must not change until it completes");
-            return Err(Status::LOCAL_OPERATION);
-        }
-        Ok(())
-    }
-
-    /// Makes the packet or burst of the loaded request that starts at `next_psn`.
-    #[inline(always)]
-    fn build_request(
-        &self,
-        transport: Transport,
-        started: &Started,
-        packet: &mut Packet,
-        host: &mut impl Host,
-    ) -> Result<(), Status> {
-        let requester = &self.requester;
-        let (request, remote) = (&requester.request, requester.request.remote());
-        let done = requester.next_psn.since(started.first_psn);
-        let offset = done * self.mtu;
-        match transport {
-            Transport::Ud => *packet = self.datagram(host),
-            _ => {
-                *packet = Packet {
-                    transport,
-                    ..self.packet_to_peer(host)
-                }
-            }
-        }
-        packet.psn = requester.next_psn;
-        packet.kind = match started.operation {
-            Operation::SEND => Kind::Send,
-            Operation::RDMA_WRITE => Kind::Write,
-            Operation::RDMA_READ => Kind::ReadRequest,
-            Operation::COMP_SWAP => Kind::CompareSwap,
-            _ => Kind::FetchAdd,
-        };
-        if !fetches(started.operation) {
-            let count = (started.packets - done).min(MAX_BURST);
-            (packet.first, packet.last) = (done == 0, done + count == started.packets);
-            packet.length = if packet.last {
-                started.length - offset
-            } else {
-                count * self.mtu
-            };
-            packet.burst_mtu = if count > 1 { self.mtu } else { 0 };
-            host.lend(request.source(transport), offset, packet.length)
-                .map_err(|Denied| Status::LOCAL_PROTECTION)?;
-            if packet.last {
-                let flags = request.flags();
-                packet.immediate = flags
-                    .contains(WorkFlags::IMMEDIATE)
-                    .then(|| request.header().immediate_data.get());
-                packet.solicited = flags.contains(WorkFlags::SOLICITED)
-                    && (packet.kind == Kind::Send || packet.immediate.is_some());
-            }
-        }
-        packet.ack_request = packet.last && transport == Transport::Rc;
-        if packet.first && packet.kind != Kind::Send {
-            packet.address = remote
-                .remote_virtual_address
-                .get()
-                .wrapping_add(offset.into());
-            packet.rkey = remote.rkey.get();
-            match packet.kind {
-                Kind::FetchAdd => packet.operand = remote.atomic_1st_op_dma_len.get(),
-                Kind::CompareSwap => {
-                    packet.compare = remote.atomic_1st_op_dma_len.get();
-                    packet.operand = remote.atomic_2nd_op.get();
-                }
-                _ => packet.dma_length = started.length - offset,
-            }
-        }
-        Ok(())
-    }
-
-    /// A packet to where the loaded request's address vector points.
-    fn datagram(&self, host: &impl Host) -> Packet {
-        let request = &self.requester.request;
-        let (header, vector) = (request.header(), request.address_vector());
         let (source_qp, pkey_index) = match self.alias_port {
             Some(_) => (1, header.pkeyi.get()),
             None => (self.config.number, self.primary.pkey_index),
         };
         let (slid, pkey) = Self::source(self.primary.port, pkey_index, host);
         let (word, qkey) = (vector.grh_word_0.get(), header.local_ee_context_qkey.get());
-        Packet {
+        // Only a queue pair that has a controlled Q_Key may send one.
+        let qkey = if qkey >> 31 == 0 { qkey } else { self.qkey };
+        Header {
             slid,
             dlid: vector.dlid.get(),
             service_level: vector.sl & 0xf,
@@ -252,31 +295,40 @@ impl QueuePair {
                 source_gid: gid(vector.grh_word_1, vector.grh_word_2),
                 destination_gid: gid(vector.grh_word_3, vector.grh_word_4),
             }),
-            transport: Transport::Ud,
+            service: Service::Ud { qkey, source_qp },
             migrated: true,
             pkey,
             destination_qp: header.destination_qp_number.get() >> 8,
-            // Only a queue pair that has a controlled Q_Key may send one.
-            qkey: if qkey >> 31 == 0 { qkey } else { self.qkey },
-            source_qp,
-            ..Packet::default()
         }
     }
 
-    pub(crate) fn request_sent(&mut self, packet: &Packet, readable: bool, host: &mut impl Host) {
-        let requester = &mut self.requester;
-        if !readable {
-            if let Some(started) = requester
-                .window
-                .iter_mut()
-                .find(|started| started.covers(packet.psn))
-            {
-                started.status = Status::LOCAL_PROTECTION;
-                // Later requests must not overtake it.
-                requester.seek(packet.psn);
+    /// UC and UD requests are complete once they have left.
+    pub(crate) fn requests_sent(&mut self, host: &mut impl Host) {
+        if self.config.transport != Transport::Rc {
+            self.requester.unacked = self.requester.next_psn;
+            self.retire(host);
+        }
+    }
+
+    /// Fails the request of a burst whose payload could not be read, and takes back those after it.
+    pub(crate) fn request_unreadable(&mut self, batch: &Batch, index: usize, host: &mut impl Host) {
+        let (requester, psn) = (&mut self.requester, batch.bursts[index].psn);
+        if let Some(unsent) = batch.bursts.get(index + 1) {
+            requester.high_psn = batch.earlier_high_psn;
+            requester.raise_high_psn(unsent.psn);
+            let high_psn = requester.high_psn;
+            let is_unsent = |started: &mut Started| !started.first_psn.is_before(high_psn);
+            while let Some(started) = requester.window.pop_back_if(is_unsent) {
+                requester.fetching -= u8::from(fetches(started.operation));
             }
-        } else if self.config.transport != Transport::Rc {
-            requester.unacked = requester.next_psn;
+        }
+        if let Some(started) = (requester.window.iter_mut()).find(|started| started.covers(psn)) {
+            started.status = Status::LOCAL_PROTECTION;
+            // Later requests must not overtake it.
+            requester.seek(psn);
+        }
+        if self.config.transport != Transport::Rc {
+            requester.unacked = psn;
         }
         self.retire(host);
     }

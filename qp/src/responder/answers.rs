@@ -1,13 +1,12 @@
 //! What an RC responder sends: read responses from the slot registers, atomic results, ACKs and NAKs.
 
-use ehca_mmio::hypercall::Rights;
 use ehca_mmio::qpedmm::{HipzQpedmm, qpedx_hcr};
 use zerocopy::big_endian::U64;
 
 use super::Fatal;
 use crate::{
-    Denied, Discard, Host, Kind, MAX_BURST, MAX_MESSAGE, Packet, Psn, QueuePair, READ_SLOTS, Sge,
-    Source, Syndrome,
+    Access, Answer, Batch, Body, Burst, Denied, Discard, Host, MAX_BURST, MAX_MESSAGE, Psn,
+    QueuePair, READ_SLOTS, Response, Sge, Span, Syndrome,
 };
 
 /// Entries below [`READ_SLOTS`] go with the read slots; the rest remember atomics.
@@ -15,7 +14,7 @@ const ENTRIES: usize = 2 * READ_SLOTS;
 
 /// What the wire needs to know of an accepted read or atomic. A read's target is in its registers.
 #[derive(Clone, Copy, Debug, Default)]
-struct Answer {
+struct Entry {
     first_psn: Psn,
     /// 0 in an entry that was never used.
     packets: u32,
@@ -30,7 +29,7 @@ struct Answer {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Answers {
-    entries: [Answer; ENTRIES],
+    entries: [Entry; ENTRIES],
     /// One bit for each entry that has packets to send.
     due: u8,
     /// One bit for each entry whose next packet starts a response.
@@ -42,8 +41,8 @@ pub(super) struct Answers {
 }
 
 impl Answers {
-    fn add(&mut self, index: usize, answer: Answer) {
-        self.entries[index] = answer;
+    fn add(&mut self, index: usize, entry: Entry) {
+        self.entries[index] = entry;
         self.unanswered |= 1 << index;
         self.restart(index, 0);
     }
@@ -71,6 +70,16 @@ fn slot(r: &mut HipzQpedmm, index: usize) -> [&mut U64; 3] {
     }
 }
 
+#[inline]
+fn response(psn: Psn, answer: Answer, syndrome: Syndrome, msn: u32) -> Burst {
+    let response = Response {
+        answer,
+        syndrome,
+        msn,
+    };
+    Burst::only(psn, Body::Response(response))
+}
+
 impl QueuePair {
     pub(super) fn check_depth(&self) -> Result<(), Fatal> {
         let unanswered = self.responder.answers.unanswered.count_ones();
@@ -85,35 +94,30 @@ impl QueuePair {
     #[inline(never)]
     pub(super) fn accept_read(
         &mut self,
-        request: &Packet,
+        psn: Psn,
+        source: Sge,
         msn: u32,
         host: &mut impl Host,
     ) -> Result<u32, Fatal> {
         self.check_depth()?;
-        if request.dma_length > MAX_MESSAGE {
+        if source.length > MAX_MESSAGE {
             return Err(Fatal::INVALID);
         }
-        self.allow(Rights::REMOTE_READ)?;
+        self.allow(Access::RemoteRead)?;
         // Nothing after a bad read may be carried out. A held one can still be poked right.
-        if request.dma_length > 0 && !self.holds_reads() {
-            let range = Sge {
-                address: request.address,
-                key: request.rkey,
-                length: request.dma_length,
-            };
-            host.check(range, Rights::REMOTE_READ)
-                .map_err(|Denied| Fatal::ACCESS)?;
+        if source.length > 0 && !self.holds_reads() {
+            (host.check(source, Access::RemoteRead)).map_err(Fatal::access)?;
         }
         let owes_ack = matches!(self.responder.acknowledge, Some((_, Syndrome::Ack)));
         let answers = &mut self.responder.answers;
         let index = usize::from(answers.next_read);
         answers.next_read = (answers.next_read + 1) % READ_SLOTS as u8;
-        let packets = request.dma_length.div_ceil(self.mtu).max(1);
-        let value = request.dma_length.into();
+        let packets = source.length.div_ceil(self.mtu).max(1);
+        let value = source.length.into();
         answers.add(
             index,
-            Answer {
-                first_psn: request.psn,
+            Entry {
+                first_psn: psn,
                 packets,
                 next: 0,
                 msn,
@@ -123,8 +127,8 @@ impl QueuePair {
         );
         let [length, key, address] = slot(&mut self.registers, index);
         length.set(value);
-        key.set(request.rkey.into());
-        address.set(request.address);
+        key.set(source.key.into());
+        address.set(source.address);
         self.show_slots();
         Ok(packets)
     }
@@ -135,7 +139,7 @@ impl QueuePair {
         answers.next_atomic = (answers.next_atomic + 1) % READ_SLOTS as u8;
         answers.add(
             index,
-            Answer {
+            Entry {
                 first_psn: psn,
                 packets: 1,
                 next: 0,
@@ -146,24 +150,27 @@ impl QueuePair {
         );
     }
 
-    /// Schedules the answer to a duplicate read or atomic, from the duplicate's PSN on.
-    pub(super) fn answer_again(&mut self, duplicate: &Packet) -> Result<(), Discard> {
+    pub(super) fn read_again(&mut self, psn: Psn) -> Result<(), Discard> {
+        self.answer_again(psn, 0, self.responder.answers.next_read)
+    }
+
+    pub(super) fn answer_atomic_again(&mut self, psn: Psn) -> Result<(), Discard> {
+        self.answer_again(psn, READ_SLOTS, self.responder.answers.next_atomic)
+    }
+
+    /// Schedules an answer from a duplicate's PSN on. It is among the entries from `base`.
+    fn answer_again(&mut self, psn: Psn, base: usize, oldest: u8) -> Result<(), Discard> {
         let answers = &mut self.responder.answers;
-        let (base, oldest) = match duplicate.kind {
-            Kind::ReadRequest => (0, answers.next_read),
-            _ => (READ_SLOTS, answers.next_atomic),
-        };
         // Newest first, since an old entry may cover the same numbers from before a wrap.
         let (index, from) = (0..READ_SLOTS)
             .rev()
             .map(|age| base + (usize::from(oldest) + age) % READ_SLOTS)
-            .map(|index| (index, duplicate.psn.since(answers.entries[index].first_psn)))
+            .map(|index| (index, psn.since(answers.entries[index].first_psn)))
             .find(|&(index, from)| from < answers.entries[index].packets)
             .ok_or(Discard::Other(
                 "it repeats a request that no slot remembers",
             ))?;
         answers.restart(index, from);
-        self.responder.nak_sent = false;
         self.show_slots();
         Ok(())
     }
@@ -204,7 +211,7 @@ impl QueuePair {
             .filter(|&index| index < READ_SLOTS)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_response(&self) -> bool {
         if self.responder.answers.due == 0 {
             self.responder.acknowledge.is_some()
@@ -213,75 +220,84 @@ impl QueuePair {
         }
     }
 
-    #[inline(never)]
-    pub(crate) fn next_response(&mut self, host: &mut impl Host) -> Option<Packet> {
-        let mut packet = self.packet_to_peer(host);
-        let responder = &mut self.responder;
-        if responder.answers.due != 0 {
-            let index = responder.answers.oldest(responder.expected)?;
-            responder.answers.entries[index].owes_ack = false;
-            if self.held_read().is_none() {
-                return self.answer(index, packet, host);
-            }
-            // Only what follows a held read waits for it.
-            let read = &self.responder.answers.entries[index];
-            (packet.kind, packet.psn) = (Kind::Acknowledge, read.first_psn.previous());
-            packet.msn = read.msn.wrapping_sub(1) & 0xff_ffff;
-            return Some(packet);
+    /// Puts the next response in an empty batch, when [`Self::has_response`] holds.
+    #[inline]
+    pub(crate) fn transmit_response(&mut self, batch: &mut Batch, host: &mut impl Host) {
+        batch.header = self.header_to_peer(host);
+        let burst = match self.responder.answers.due {
+            0 => self.next_acknowledge(host),
+            _ => self.next_answer(&mut batch.spans, host),
+        };
+        if let Some(burst) = burst {
+            batch.bursts.push(burst);
         }
-        (packet.psn, packet.syndrome) = responder.acknowledge.take()?;
-        (packet.kind, packet.msn) = (Kind::Acknowledge, responder.msn);
-        if let Some(fatal) = responder.failing {
-            self.enter_error(fatal.cause, fatal.status, host);
-        }
-        Some(packet)
     }
 
-    /// Fills `packet` with the next part of the answer at `index`.
-    fn answer(&mut self, index: usize, mut packet: Packet, host: &mut impl Host) -> Option<Packet> {
-        let answer = self.responder.answers.entries[index];
-        let count = (answer.packets - answer.next).min(MAX_BURST);
-        packet.psn = answer.first_psn + answer.next;
-        packet.first = self.responder.answers.starting & (1 << index) != 0;
-        packet.last = answer.next + count == answer.packets;
-        packet.msn = if packet.first || packet.last {
-            answer.msn
+    #[inline]
+    fn next_acknowledge(&mut self, host: &mut impl Host) -> Option<Burst> {
+        let (psn, syndrome) = self.responder.acknowledge.take()?;
+        if let Some(fatal) = self.responder.failing {
+            self.enter_error(fatal.cause, fatal.status, host);
+        }
+        Some(response(
+            psn,
+            Answer::Acknowledge,
+            syndrome,
+            self.responder.msn,
+        ))
+    }
+
+    /// The next part of the oldest answer that is due.
+    #[inline(never)]
+    fn next_answer(&mut self, spans: &mut Vec<Span>, host: &mut impl Host) -> Option<Burst> {
+        let answers = &mut self.responder.answers;
+        let index = answers.oldest(self.responder.expected)?;
+        answers.entries[index].owes_ack = false;
+        let (entry, is_starting) = (answers.entries[index], answers.starting & 1 << index != 0);
+        if self.held_read().is_some() {
+            // Only what follows a held read waits for it.
+            let (psn, msn) = (
+                entry.first_psn.previous(),
+                entry.msn.wrapping_sub(1) & 0xff_ffff,
+            );
+            return Some(response(psn, Answer::Acknowledge, Syndrome::Ack, msn));
+        }
+        let count = (entry.packets - entry.next).min(MAX_BURST);
+        let whole = |answer| response(entry.first_psn, answer, Syndrome::Ack, entry.msn);
+        let mut burst = if index >= READ_SLOTS {
+            let original = entry.value;
+            whole(Answer::Atomic { original })
         } else {
-            0
-        };
-        if index >= READ_SLOTS {
-            (packet.kind, packet.operand) = (Kind::AtomicAcknowledge, answer.value);
-        } else {
-            let offset = answer.next * self.mtu;
-            packet.kind = Kind::ReadResponse;
-            packet.length = if packet.last {
-                answer.value as u32 - offset
-            } else {
-                count * self.mtu
-            };
-            packet.burst_mtu = if count > 1 { self.mtu } else { 0 };
-            if let Err(fatal) = self.lend_slot(index, offset, packet.length, host) {
-                self.abandon_answers(packet.psn, fatal);
+            let mut read = whole(Answer::Read);
+            (read.packets, read.mtu) = (entry.packets, self.mtu);
+            read.payload.length = entry.value as u32;
+            let mut burst = read.part(entry.next, count);
+            let offset = std::mem::take(&mut burst.payload.offset);
+            if let Err(fatal) = self.gather_slot(index, offset, burst.payload.length, spans, host) {
+                self.abandon_answers(burst.psn, fatal);
                 return None;
             }
-        }
+            burst
+        };
+        burst.first = is_starting;
         let answers = &mut self.responder.answers;
         answers.entries[index].next += count;
         answers.starting &= !(1 << index);
-        if packet.last {
+        if burst.last {
             answers.due &= !(1 << index);
             answers.unanswered &= !(1 << index);
             self.show_slots();
         }
-        Some(packet)
+        Some(burst)
     }
 
-    /// Lends part of what a slot's registers point to now. They may have been poked, so all is checked.
-    fn lend_slot(
+    /// Finds part of what a slot's registers point to now. They may have been poked, so all is checked.
+    fn gather_slot(
         &mut self,
         index: usize,
         offset: u32,
         length: u32,
+        spans: &mut Vec<Span>,
         host: &mut impl Host,
     ) -> Result<(), Fatal> {
         let [slot_length, key, address] =
@@ -292,18 +308,17 @@ impl QueuePair {
             length: slot_length as u32,
         };
         if range.length > 0 {
-            host.check(range, Rights::REMOTE_READ)
-                .map_err(|Denied| Fatal::ACCESS)?;
+            (host.check(range, Access::RemoteRead)).map_err(Fatal::access)?;
         }
         if slot_length != self.responder.answers.entries[index].value {
             return Err(Fatal::OPERATION);
         }
-        host.lend(Source::List(&[range], Rights::REMOTE_READ), offset, length)
-            .map_err(|Denied| Fatal::ACCESS)
+        (host.gather(&[range], Access::RemoteRead, offset, length, spans))
+            .map_err(|error| Fatal::access(host.report(error)))
     }
 
-    pub(crate) fn read_response_failed(&mut self, psn: Psn) {
-        self.abandon_answers(psn, Fatal::ACCESS);
+    pub(crate) fn response_unreadable(&mut self, psn: Psn) {
+        self.abandon_answers(psn, Fatal::access(Denied("its memory is out of reach")));
     }
 
     /// Sends a NAK for `psn` in place of everything that is due.

@@ -1,70 +1,81 @@
 //! Receiving unreliable datagrams.
 
-use ehca_mmio::hypercall::Rights;
-
-use super::execute::refusal;
-use super::{Fatal, Refusal};
+use super::{Arrival, Fatal, Refusal};
 use crate::path::pkeys_match;
-use crate::{Denied, Discard, Host, Packet, QueuePair, wire};
+use crate::{Access, Body, Burst, Discard, Header, Host, Packet, QueuePair, Request, wire};
 
 /// Every datagram's buffer starts with room for a GRH, whether one came or not.
 const GRH_ROOM: u32 = 40;
 
 impl QueuePair {
-    pub(crate) fn receive_datagram(
-        &mut self,
-        packet: &Packet,
+    /// Checks the keys of datagrams that have reached `port`, and gives the index of their P_Key.
+    pub(crate) fn admit_datagrams(
+        &self,
+        header: &Header,
+        qkey: u32,
         port: u8,
-        host: &mut impl Host,
-    ) -> Result<(), Discard> {
-        let pkeys = host
-            .port(port)
-            .filter(|_| port == self.primary.port)
-            .map(|port| &port.pkeys);
-        let pkeys = pkeys.ok_or(Discard::Other("the queue pair is on another port"))?;
+        host: &impl Host,
+    ) -> Result<u16, Discard> {
+        let own_port = host.port(port).filter(|_| port == self.primary.port);
+        let own_port = own_port.ok_or(Discard::Other("the queue pair is on another port"))?;
         // QP1 is a member of every partition of its port.
         let usable = |index: u16| self.alias_port.is_some() || index == self.primary.pkey_index;
-        let matching = (0..)
-            .zip(pkeys)
-            .find(|&(index, &pkey)| usable(index) && pkeys_match(packet.pkey, pkey));
-        let (pkey_index, _) = matching.ok_or(Discard::BadPkey)?;
-        if packet.qkey != self.qkey {
-            return Err(Discard::BadQkey);
-        }
-        let reason = match self.place_datagram(packet, host) {
-            Ok(()) => {
-                self.complete_receive(packet, GRH_ROOM + packet.length, pkey_index, host);
-                return Ok(());
-            }
-            Err(Refusal::NoReceive) => "no receive is posted",
-            Err(Refusal::Unreadable) => "the sender's memory could not be read",
-            Err(Refusal::Fatal(fatal)) => {
-                // Anybody can send a datagram, so an oversized one must not end the queue pair.
-                if !fatal.blames_peer() {
-                    self.enter_error(fatal.cause, fatal.status, host);
-                }
-                "the receive cannot take it"
-            }
-        };
-        Err(Discard::Other(reason))
+        let (pkey_index, _) = (0..)
+            .zip(own_port.pkeys)
+            .find(|&(index, pkey)| usable(index) && pkeys_match(header.pkey, pkey))
+            .ok_or(Discard::BadPkey)?;
+        (qkey == self.qkey)
+            .then_some(pkey_index)
+            .ok_or(Discard::BadQkey)
     }
 
-    fn place_datagram(&mut self, packet: &Packet, host: &mut impl Host) -> Result<(), Refusal> {
-        let receive = &mut self.responder.receive;
+    pub(crate) fn receive_datagram<H: Host>(
+        &mut self,
+        arrival: &Arrival<H>,
+        packet: &Burst,
+        host: &mut H,
+    ) -> Result<(), Discard> {
+        (self.place_datagram(arrival, packet, host)).or_else(|refusal| self.refuse(refusal, host))
+    }
+
+    fn place_datagram<H: Host>(
+        &mut self,
+        arrival: &Arrival<H>,
+        packet: &Burst,
+        host: &mut H,
+    ) -> Result<(), Refusal> {
+        let Body::Request(Request::Send { immediate }) = packet.body else {
+            return Err(Fatal::INVALID.into());
+        };
+        let (receive, length) = (
+            &mut self.responder.receive,
+            GRH_ROOM + packet.payload.length,
+        );
         receive.hold(host)?;
-        if GRH_ROOM + packet.length > receive.capacity {
+        if length > receive.capacity {
             return Err(Fatal::TOO_LONG.into());
         }
-        if let Some(grh) = wire::grh_bytes(packet) {
-            host.write(&grh, &receive.list)
-                .map_err(|Denied| Fatal::BAD_BUFFER)?;
+        let list = receive.list.as_slice();
+        if let Some(grh) = &arrival.header.grh {
+            let bytes = wire::grh_bytes(grh, &Packet::new(arrival.header, packet));
+            (host.write(&bytes, list, Access::Receive)).map_err(|_| Fatal::BAD_BUFFER)?;
         }
-        let placed = host.place(
-            0..packet.length,
-            &receive.list,
+        (host.place(
+            arrival.source,
+            packet.payload,
+            list,
+            Access::Receive,
             GRH_ROOM,
-            Rights::LOCAL_WRITE,
+        ))
+        .map_err(|error| Refusal::of_copy(error, |_| Fatal::BAD_BUFFER))?;
+        let operation = ehca_mmio::work::Operation::RECV;
+        self.complete_receive(
+            arrival,
+            (operation, length),
+            immediate,
+            packet.solicited,
+            host,
         );
-        placed.map_err(|error| refusal(error, Fatal::BAD_BUFFER))
+        Ok(())
     }
 }

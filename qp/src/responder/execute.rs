@@ -3,73 +3,70 @@
 //! A request that is refused leaves the sequence state as it was.
 
 use ehca_mmio::extension::Features;
-use ehca_mmio::hypercall::Rights;
+use ehca_mmio::work::Operation;
 
-use super::{Fatal, Incoming, Refusal};
+use super::{Arrival, Fatal, Incoming, Refusal};
 use crate::{
-    Denied, Host, Kind, MAX_MESSAGE, Packet, PlaceError, QueuePair, Sge, Syndrome, Transport,
+    Access, Atomic, Burst, Denied, Host, MAX_MESSAGE, Psn, QueuePair, Request, Sge, Syndrome,
+    Transport, UpdateError,
 };
 
-/// The refusal for a failed copy, where a destination out of reach means `denied`.
-pub(super) fn refusal(error: PlaceError, denied: Fatal) -> Refusal {
-    match error {
-        PlaceError::Denied => denied.into(),
-        PlaceError::Source => Refusal::Unreadable,
-    }
-}
-
 impl QueuePair {
-    /// Carries out a packet or burst, whose payload starts at `from`.
     #[inline(always)]
-    pub(super) fn execute(
+    pub(super) fn execute<H: Host>(
         &mut self,
-        packet: &Packet,
-        from: u32,
-        host: &mut impl Host,
+        arrival: &Arrival<H>,
+        (burst, request): (&Burst, &Request),
+        host: &mut H,
     ) -> Result<(), Refusal> {
         let is_idle = matches!(self.responder.incoming, Incoming::Nothing);
-        let room = packet.count() * self.mtu;
-        let fills_its_packets = match (packet.first, packet.last) {
-            (_, false) => packet.length == room,
-            (false, true) => (1..=room).contains(&packet.length),
-            (true, true) => packet.length <= room,
+        let (length, room) = (burst.payload.length, burst.packets * self.mtu);
+        let fills_its_packets = match (burst.first, burst.last) {
+            (_, false) => length == room,
+            (false, true) => (1..=room).contains(&length),
+            (true, true) => length <= room,
         };
-        if packet.first != is_idle || !fills_its_packets {
+        if burst.first != is_idle || !fills_its_packets {
             return Err(Fatal::INVALID.into());
         }
-        let msn = (self.responder.msn + u32::from(packet.last)) & 0xff_ffff;
-        let packets = match packet.kind {
-            Kind::Send => self
-                .execute_send(packet, from, host)
-                .map(|()| packet.count())?,
-            Kind::Write => self
-                .execute_write(&packet.spill(), from, host)
-                .map(|()| packet.count())?,
-            _ if packet.transport != Transport::Rc => return Err(Fatal::INVALID.into()),
-            Kind::ReadRequest => self.accept_read(&packet.spill(), msn, host)?,
-            _ => self
-                .execute_atomic(&packet.spill(), msn, host)
-                .map(|()| 1)?,
-        };
-        let responder = &mut self.responder;
-        (responder.expected, responder.msn, responder.nak_sent) =
-            (packet.psn + packets, msn, false);
-        if packet.last {
-            responder.incoming = Incoming::Nothing;
-        }
+        let is_reliable = self.config.transport == Transport::Rc;
+        let msn = (self.responder.msn + u32::from(burst.last)) & 0xff_ffff;
         // The answer to a read or atomic acknowledges everything before it.
-        let needs_ack =
-            packet.transport == Transport::Rc && matches!(packet.kind, Kind::Send | Kind::Write);
-        responder.acknowledge = needs_ack.then_some((responder.expected.previous(), Syndrome::Ack));
+        let (packets, needs_ack) = match *request {
+            Request::Send { immediate } => {
+                self.execute_send(arrival, burst, immediate, host)?;
+                (burst.packets, is_reliable)
+            }
+            Request::Write { target, immediate } => {
+                self.execute_write(arrival, burst, (target, immediate), host)?;
+                (burst.packets, is_reliable)
+            }
+            Request::Read { .. } | Request::Atomic { .. } if !is_reliable => {
+                return Err(Fatal::INVALID.into());
+            }
+            Request::Read { source } => (self.accept_read(burst.psn, source, msn, host)?, false),
+            Request::Atomic {
+                address,
+                key,
+                operation,
+            } => {
+                self.execute_atomic(burst.psn, (address, key), operation, msn, host)?;
+                (1, false)
+            }
+        };
+        let (responder, expected) = (&mut self.responder, burst.psn + packets);
+        (responder.expected, responder.msn, responder.nak_sent) = (expected, msn, false);
+        responder.acknowledge = needs_ack.then_some((expected.previous(), Syndrome::Ack));
         Ok(())
     }
 
     #[inline(always)]
-    fn execute_send(
+    fn execute_send<H: Host>(
         &mut self,
-        packet: &Packet,
-        from: u32,
-        host: &mut impl Host,
+        arrival: &Arrival<H>,
+        burst: &Burst,
+        immediate: Option<u32>,
+        host: &mut H,
     ) -> Result<(), Refusal> {
         let received = match self.responder.incoming {
             Incoming::Nothing => 0,
@@ -78,126 +75,136 @@ impl QueuePair {
         };
         let receive = &mut self.responder.receive;
         receive.hold(host)?;
-        if packet.length > receive.capacity - received {
+        if burst.payload.length > receive.capacity - received {
             return Err(Fatal::TOO_LONG.into());
         }
-        host.place(
-            from..from + packet.length,
-            &receive.list,
+        let list = receive.list.as_slice();
+        (host.place(
+            arrival.source,
+            burst.payload,
+            list,
+            Access::Receive,
             received,
-            Rights::LOCAL_WRITE,
-        )
-        .map_err(|error| refusal(error, Fatal::BAD_BUFFER))?;
-        let received = received + packet.length;
-        self.responder.incoming = Incoming::Send { received };
-        if packet.last {
-            self.complete_receive(packet, received, self.primary.pkey_index, host);
+        ))
+        .map_err(|error| Refusal::of_copy(error, |_| Fatal::BAD_BUFFER))?;
+        let received = received + burst.payload.length;
+        if burst.last {
+            self.responder.incoming = Incoming::Nothing;
+            let message = (Operation::RECV, received);
+            self.complete_receive(arrival, message, immediate, burst.solicited, host);
+        } else {
+            self.responder.incoming = Incoming::Send { received };
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn execute_write(
+    fn execute_write<H: Host>(
         &mut self,
-        packet: &Packet,
-        from: u32,
-        host: &mut impl Host,
+        arrival: &Arrival<H>,
+        burst: &Burst,
+        (named, immediate): (Sge, Option<u32>),
+        host: &mut H,
     ) -> Result<(), Refusal> {
         let (target, received) = match self.responder.incoming {
-            Incoming::Nothing => (
-                Sge {
-                    address: packet.address,
-                    key: packet.rkey,
-                    length: packet.dma_length,
-                },
-                0,
-            ),
+            Incoming::Nothing => (named, 0),
             Incoming::Write { target, received } => (target, received),
             Incoming::Send { .. } => return Err(Fatal::INVALID.into()),
         };
-        let left = target.length - received;
-        if target.length > MAX_MESSAGE
-            || packet.length > left
-            || packet.last != (packet.length == left)
-        {
+        let (length, left) = (burst.payload.length, target.length - received);
+        if target.length > MAX_MESSAGE || length > left || burst.last != (length == left) {
             return Err(Fatal::INVALID.into());
         }
-        self.allow(Rights::REMOTE_WRITE)?;
+        self.allow(Access::RemoteWrite)?;
         // The whole range is checked before the first byte moves. With no bytes, key and address mean nothing.
-        if packet.first && (!packet.last || packet.immediate.is_some()) && target.length > 0 {
-            host.check(target, Rights::REMOTE_WRITE)
-                .map_err(|Denied| self.refuse_write(packet, host))?;
+        if burst.first && (!burst.last || immediate.is_some()) && target.length > 0 {
+            (host.check(target, Access::RemoteWrite))
+                .map_err(|denied| self.refuse_write(burst, denied, host))?;
         }
-        if packet.immediate.is_some() {
+        if immediate.is_some() {
             self.responder.receive.hold(host)?;
         }
-        host.place(
-            from..from + packet.length,
+        (host.place(
+            arrival.source,
+            burst.payload,
             &[target],
+            Access::RemoteWrite,
             received,
-            Rights::REMOTE_WRITE,
-        )
-        .map_err(|error| refusal(error, Fatal::ACCESS))?;
-        self.responder.incoming = Incoming::Write {
-            target,
-            received: received + packet.length,
+        ))
+        .map_err(|error| Refusal::of_copy(error, |it| self.refuse_write(burst, it, host)))?;
+        self.responder.incoming = match burst.last {
+            true => Incoming::Nothing,
+            false => Incoming::Write {
+                target,
+                received: received + length,
+            },
         };
-        if packet.immediate.is_some() {
-            self.complete_receive(packet, target.length, self.primary.pkey_index, host);
+        if immediate.is_some() {
+            let message = (Operation::RECV_RDMA_WITH_IMM, target.length);
+            self.complete_receive(arrival, message, immediate, burst.solicited, host);
         }
         Ok(())
     }
 
-    /// A write whose one packet has immediate data consumes a receive even so, to report the bad key.
-    fn refuse_write(&mut self, packet: &Packet, host: &mut impl Host) -> Fatal {
-        let reports = packet.immediate.is_some()
-            && packet.count() == 1
-            && packet.transport == Transport::Rc
+    /// A packet with immediate data consumes a receive even so, to report the bad key.
+    #[cold]
+    fn refuse_write(&mut self, burst: &Burst, denied: Denied, host: &mut impl Host) -> Fatal {
+        let reports = burst.consumes_a_receive()
+            && burst.packets == 1
+            && self.config.transport == Transport::Rc
             && self.has(Features::FLUSH_COMPLETIONS)
             && self.responder.receive.hold(host).is_ok();
         match reports {
-            true => Fatal::ACCESS_WITH_IMMEDIATE,
-            false => Fatal::ACCESS,
+            true => Fatal::access_with_immediate(denied),
+            false => Fatal::access(denied),
         }
     }
 
     #[inline(never)]
     fn execute_atomic(
         &mut self,
-        packet: &Packet,
+        psn: Psn,
+        (address, key): (u64, u32),
+        operation: Atomic,
         msn: u32,
         host: &mut impl Host,
-    ) -> Result<(), Fatal> {
+    ) -> Result<(), Refusal> {
         self.check_depth()?;
-        if !packet.address.is_multiple_of(8) {
-            return Err(Fatal::INVALID);
+        if !address.is_multiple_of(8) {
+            return Err(Fatal::INVALID.into());
         }
-        self.allow(Rights::REMOTE_ATOMIC)?;
+        self.allow(Access::RemoteAtomic)?;
         let update = |bytes| {
             let value = self.operand_value(bytes);
-            self.operand_bytes(match packet.kind {
-                Kind::FetchAdd => value.wrapping_add(packet.operand),
-                _ if value == packet.compare => packet.operand,
-                _ => value,
+            self.operand_bytes(match operation {
+                Atomic::FetchAdd { add } => value.wrapping_add(add),
+                Atomic::CompareSwap { compare, swap } if value == compare => swap,
+                Atomic::CompareSwap { .. } => value,
             })
         };
         let target = Sge {
-            address: packet.address,
-            key: packet.rkey,
+            address,
+            key,
             length: 8,
         };
-        let original = host
-            .update(target, &update)
-            .map_err(|Denied| Fatal::ACCESS)?;
-        self.remember_atomic(packet.psn, self.operand_value(original), msn);
+        let original = host.update(target, &update).map_err(|error| match error {
+            UpdateError::Denied(denied) => Fatal::access(denied).into(),
+            UpdateError::Contended => Refusal::Contended,
+        })?;
+        self.remember_atomic(psn, self.operand_value(original), msn);
         Ok(())
     }
 
-    /// Checks the queue pair's own access flags, where the driver has accepted that extension.
+    /// Checks the queue pair's own access flags, where the driver has accepted that extension. A breach
+    /// is an invalid request, as in `check_op_valid` of Linux's rxe.
     #[inline]
-    pub(super) fn allow(&self, right: Rights) -> Result<(), Fatal> {
-        let denied =
-            self.has(Features::QP_ACCESS_FLAGS) && self.responder.access & right.bits() == 0;
-        if denied { Err(Fatal::INVALID) } else { Ok(()) }
+    pub(super) fn allow(&self, access: Access) -> Result<(), Fatal> {
+        let is_forbidden = self.has(Features::QP_ACCESS_FLAGS)
+            && self.responder.access & access.rights().bits() == 0;
+        if is_forbidden {
+            Err(Fatal::FORBIDDEN)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -1,23 +1,64 @@
 //! The responder: arriving requests, and the receive queue.
 //!
-//! `sequence` decides which requests to carry out, `execute` moves their data, `answers` sends what RC
-//! owes in return, and `datagram` is all of UD.
+//! `sequence` decides which requests to carry out, `execute` moves their data, `refusal` says why it may
+//! not, `answers` sends what RC owes in return, and `datagram` is all of UD.
 
 mod answers;
 mod datagram;
 mod execute;
+mod refusal;
 mod sequence;
 
 use ehca_mmio::completion::{CompletionFlags, Cqe, Status};
 use ehca_mmio::extension::Features;
 use ehca_mmio::hypercall::QpKind;
-use ehca_mmio::query::ErrorCause;
 use ehca_mmio::work::Operation;
 
 use crate::queue_pair::FLUSH_BATCH;
-use crate::work::{NoReceive, ReceiveRequest};
-use crate::{Host, Kind, Packet, Psn, QueuePair, Sge, Syndrome, Transport};
+use crate::work::Receive;
+use crate::{Header, Host, Psn, QueuePair, Service, Sge, Syndrome};
 use answers::Answers;
+use refusal::{Fatal, Refusal};
+
+/// What the bursts of a batch that has been admitted have in common.
+pub(crate) struct Arrival<'a, H: Host> {
+    pub(crate) header: &'a Header,
+    pub(crate) source: H::Source<'a>,
+    /// The members of a receive's completion that say where the message came from.
+    completion: Cqe,
+}
+
+impl<'a, H: Host> Arrival<'a, H> {
+    #[inline]
+    pub(crate) fn new(
+        header: &'a Header,
+        source: H::Source<'a>,
+        peer: u32,
+        pkey_index: u16,
+    ) -> Self {
+        let mut flags = CompletionFlags::RECEIVE;
+        let sender = match header.service {
+            Service::Ud { source_qp, .. } => {
+                flags.set(CompletionFlags::GRH, header.grh.is_some());
+                source_qp
+            }
+            Service::Rc | Service::Uc => peer,
+        };
+        let completion = Cqe {
+            w_completion_flags: flags.bits(),
+            remote_qp_number: sender.into(),
+            rlid: header.slid.into(),
+            service_level: header.service_level,
+            pkey_index: pkey_index.into(),
+            ..Cqe::default()
+        };
+        Self {
+            header,
+            source,
+            completion,
+        }
+    }
+}
 
 /// The message whose first packet has come, and whose last has not.
 #[derive(Clone, Copy, Debug)]
@@ -27,92 +68,13 @@ enum Incoming {
     Write { target: Sge, received: u32 },
 }
 
-/// A failure that ends the connection.
-#[derive(Clone, Copy, Debug)]
-struct Fatal {
-    syndrome: Syndrome,
-    cause: ErrorCause,
-    /// The status of the receive in progress, if there is one.
-    status: Status,
-}
-
-impl Fatal {
-    const INVALID: Self = Self {
-        syndrome: Syndrome::InvalidRequest,
-        cause: ErrorCause::INVALID_REQUEST,
-        status: Status::RECEIVE_OPERATION,
-    };
-    const ACCESS: Self = Self {
-        syndrome: Syndrome::AccessError,
-        cause: ErrorCause::ACCESS_VIOLATION,
-        status: Status::RECEIVE_FLUSHED,
-    };
-    const ACCESS_WITH_IMMEDIATE: Self = Self {
-        status: Status::RECEIVE_ACCESS,
-        ..Self::ACCESS
-    };
-    const OPERATION: Self = Self {
-        syndrome: Syndrome::OperationError,
-        cause: ErrorCause::OPERATION,
-        status: Status::RECEIVE_FLUSHED,
-    };
-    const TOO_LONG: Self = Self {
-        syndrome: Syndrome::InvalidRequest,
-        cause: ErrorCause::WORK_REQUEST,
-        status: Status::RECEIVE_LENGTH,
-    };
-    const BAD_BUFFER: Self = Self {
-        syndrome: Syndrome::OperationError,
-        cause: ErrorCause::WORK_REQUEST,
-        status: Status::RECEIVE_PROTECTION,
-    };
-    const BAD_ENTRY: Self = Self {
-        status: Status::RECEIVE_OPERATION,
-        ..Self::BAD_BUFFER
-    };
-    const BAD_RING: Self = Self {
-        cause: ErrorCause::DMA,
-        ..Self::OPERATION
-    };
-
-    /// Whether the peer's request is at fault, and not this side's receive.
-    fn blames_peer(self) -> bool {
-        self.syndrome != Syndrome::OperationError
-    }
-}
-
-/// Why a request was not carried out.
-#[derive(Clone, Copy, Debug)]
-enum Refusal {
-    NoReceive,
-    /// The sender's memory failed, so it is as if the packet never came.
-    Unreadable,
-    Fatal(Fatal),
-}
-
-impl From<Fatal> for Refusal {
-    fn from(fatal: Fatal) -> Self {
-        Self::Fatal(fatal)
-    }
-}
-
-impl From<NoReceive> for Refusal {
-    fn from(reason: NoReceive) -> Self {
-        match reason {
-            NoReceive::Empty => Self::NoReceive,
-            NoReceive::Unreadable => Fatal::BAD_RING.into(),
-            NoReceive::Malformed => Fatal::BAD_ENTRY.into(),
-        }
-    }
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Responder {
     pub(crate) expected: Psn,
     /// Messages completed, modulo 2^24.
     msn: u32,
     incoming: Incoming,
-    receive: ReceiveRequest,
+    receive: Receive,
     /// The ACK or NAK to send once the answers before it have gone.
     acknowledge: Option<(Psn, Syndrome)>,
     /// The requester has been told to go back to `expected`, and need not be told again.
@@ -136,7 +98,7 @@ impl Responder {
             expected: Psn::default(),
             msn: 0,
             incoming: Incoming::Nothing,
-            receive: ReceiveRequest::new(sges),
+            receive: Receive::new(sges),
             acknowledge: None,
             nak_sent: false,
             failing: None,
@@ -162,41 +124,31 @@ impl QueuePair {
             self.has(Features::FLUSH_COMPLETIONS) && self.config.kind != QpKind::SRQ_BASE;
     }
 
-    /// Completes the held receive with the message that `last` ends.
+    /// Completes the held receive with a message that has ended.
     #[inline(always)]
-    fn complete_receive(
+    fn complete_receive<H: Host>(
         &mut self,
-        last: &Packet,
-        length: u32,
-        pkey_index: u16,
-        host: &mut impl Host,
+        arrival: &Arrival<H>,
+        (operation, length): (Operation, u32),
+        immediate: Option<u32>,
+        solicited: bool,
+        host: &mut H,
     ) {
-        let is_datagram = last.transport == Transport::Ud;
-        let mut flags = CompletionFlags::RECEIVE;
-        flags.set(CompletionFlags::IMMEDIATE, last.immediate.is_some());
-        flags.set(CompletionFlags::SOLICITED, last.solicited);
-        flags.set(CompletionFlags::GRH, is_datagram && last.grh.is_some());
-        let operation = if last.kind == Kind::Send {
-            Operation::RECV
-        } else {
-            Operation::RECV_RDMA_WITH_IMM
-        };
+        let from = &arrival.completion;
+        let mut flags = CompletionFlags::empty();
+        flags.set(CompletionFlags::IMMEDIATE, immediate.is_some());
+        flags.set(CompletionFlags::SOLICITED, solicited);
         self.responder.receive.held = false;
         host.complete(Cqe {
             work_request_id: self.responder.receive.id.into(),
             optype: operation.0,
-            w_completion_flags: flags.bits(),
+            w_completion_flags: from.w_completion_flags | (flags | CompletionFlags::RECEIVE).bits(),
             nr_bytes_transferred: length.into(),
-            immediate_data: last.immediate.unwrap_or(0).into(),
-            remote_qp_number: if is_datagram {
-                last.source_qp
-            } else {
-                self.destination_qp
-            }
-            .into(),
-            rlid: last.slid.into(),
-            service_level: last.service_level,
-            pkey_index: pkey_index.into(),
+            immediate_data: immediate.unwrap_or(0).into(),
+            remote_qp_number: from.remote_qp_number,
+            rlid: from.rlid,
+            service_level: from.service_level,
+            pkey_index: from.pkey_index,
             ..Cqe::default()
         });
     }
@@ -222,7 +174,7 @@ impl QueuePair {
             return false;
         };
         // Only the id matters.
-        let _ = self.responder.receive.load(address, host);
+        let _ = self.responder.receive.read(address, host);
         self.abort_receive(Status::RECEIVE_FLUSHED, host);
         true
     }

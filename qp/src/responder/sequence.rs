@@ -2,27 +2,34 @@
 
 use ehca_mmio::control::QpState;
 use ehca_mmio::event::EventCode;
-use ehca_mmio::query::ErrorCause;
 
-use super::{Incoming, Refusal};
-use crate::{Discard, Host, Kind, Packet, QueuePair, Syndrome, Transport};
+use super::{Arrival, Incoming, Refusal};
+use crate::{Burst, Discard, Host, Psn, QueuePair, Request, Syndrome, Transport};
+
+/// The RNR timer code of the shortest wait, 10 microseconds.
+const SHORTEST_RNR: u8 = 1;
 
 impl QueuePair {
-    /// Carries out a burst of sends or writes in one copy, if that is all there is to do.
-    pub(crate) fn try_request_burst(&mut self, burst: &Packet, host: &mut impl Host) -> bool {
+    /// Carries out several packets of a send or write in one copy, if that is all there is to do.
+    pub(crate) fn try_request_burst<H: Host>(
+        &mut self,
+        arrival: &Arrival<H>,
+        (burst, request): (&Burst, &Request),
+        host: &mut H,
+    ) -> bool {
         let responder = &self.responder;
         burst.psn == responder.expected
             && responder.failing.is_none()
             && (responder.established || self.state != QpState::RTR)
-            && self.execute(burst, 0, host).is_ok()
+            && self.execute(arrival, (burst, request), host).is_ok()
     }
 
     #[inline(always)]
-    pub(crate) fn receive_request(
+    pub(crate) fn receive_request<H: Host>(
         &mut self,
-        packet: &Packet,
-        offset: u32,
-        host: &mut impl Host,
+        arrival: &Arrival<H>,
+        (packet, request): (&Burst, &Request),
+        host: &mut H,
     ) -> Result<(), Discard> {
         let responder = &mut self.responder;
         if responder.failing.is_some() {
@@ -31,46 +38,61 @@ impl QueuePair {
         if self.state == QpState::RTR && !std::mem::replace(&mut responder.established, true) {
             host.raise(EventCode::COMMUNICATION_ESTABLISHED);
         }
-        if packet.transport == Transport::Uc {
-            if packet.first {
-                // The message in progress, if any, has lost its end. Its receive is used again.
-                (responder.expected, responder.incoming) = (packet.psn, Incoming::Nothing);
-            } else if packet.psn != responder.expected {
-                responder.incoming = Incoming::Nothing;
-                return Err(Discard::Other(
-                    "an earlier packet of its message is missing",
-                ));
-            }
-        } else if packet.psn.is_before(responder.expected) {
-            return self.repeat_answer(&packet.spill());
-        } else if packet.psn != responder.expected {
-            if !std::mem::replace(&mut responder.nak_sent, true) {
-                responder.acknowledge = Some((responder.expected, Syndrome::SequenceError));
-            }
-            return Err(Discard::Other("an earlier packet is missing"));
+        if self.config.transport == Transport::Uc && packet.first {
+            // The message in progress, if any, has lost its end. Its receive is used again.
+            (responder.expected, responder.incoming) = (packet.psn, Incoming::Nothing);
         }
-        self.execute(packet, offset, host)
-            .or_else(|refusal| self.refuse(refusal, host))
+        if packet.psn != responder.expected {
+            return self.receive_out_of_order(packet.psn, request);
+        }
+        (self.execute(arrival, (packet, request), host)).or_else(|it| self.refuse(it, host))
     }
 
-    /// Responds to a request at the expected PSN that was not carried out.
     #[cold]
-    fn refuse(&mut self, refusal: Refusal, host: &mut impl Host) -> Result<(), Discard> {
+    fn receive_out_of_order(&mut self, psn: Psn, request: &Request) -> Result<(), Discard> {
+        let responder = &mut self.responder;
+        if self.config.transport == Transport::Uc {
+            responder.incoming = Incoming::Nothing;
+            return Err(Discard::Other(
+                "an earlier packet of its message is missing",
+            ));
+        }
+        if psn.is_before(responder.expected) {
+            return self.repeat_answer(psn, request);
+        }
+        if !std::mem::replace(&mut responder.nak_sent, true) {
+            responder.acknowledge = Some((responder.expected, Syndrome::SequenceError));
+        }
+        Err(Discard::Other("an earlier packet is missing"))
+    }
+
+    /// Answers a duplicate as the original was answered, without carrying it out again.
+    fn repeat_answer(&mut self, psn: Psn, request: &Request) -> Result<(), Discard> {
+        match request {
+            Request::Read { .. } => self.read_again(psn)?,
+            Request::Atomic { .. } => self.answer_atomic_again(psn)?,
+            Request::Send { .. } | Request::Write { .. } => {
+                let ack = (self.responder.expected.previous(), Syndrome::Ack);
+                self.responder.acknowledge.get_or_insert(ack);
+            }
+        }
+        // The requester has gone back, so a loss in this new pass deserves a NAK of its own.
+        self.responder.nak_sent = false;
+        Ok(())
+    }
+
+    /// Responds to a request that was next in order, and was not carried out.
+    #[cold]
+    pub(super) fn refuse(&mut self, refusal: Refusal, host: &mut impl Host) -> Result<(), Discard> {
         let responder = &mut self.responder;
         let is_reliable = self.config.transport == Transport::Rc;
         if !is_reliable {
             responder.incoming = Incoming::Nothing;
         }
-        let reason = match refusal {
-            Refusal::Unreadable => "the sender's memory could not be read",
-            Refusal::NoReceive => {
-                if is_reliable {
-                    responder.acknowledge =
-                        Some((responder.expected, Syndrome::Rnr(responder.rnr_timer)));
-                    responder.nak_sent = true;
-                }
-                "no receive is posted"
-            }
+        let (timer, reason) = match refusal {
+            Refusal::Unreadable => return Err(crate::UNREADABLE),
+            Refusal::NoReceive => (responder.rnr_timer, "no receive is posted"),
+            Refusal::Contended => (SHORTEST_RNR, "a CPU keeps changing the atomic's target"),
             Refusal::Fatal(fatal) => {
                 if is_reliable {
                     responder.acknowledge = Some((responder.expected, fatal.syndrome));
@@ -78,28 +100,13 @@ impl QueuePair {
                 } else if !fatal.blames_peer() {
                     self.enter_error(fatal.cause, fatal.status, host);
                 }
-                match fatal.syndrome {
-                    Syndrome::AccessError => "its key does not grant the access",
-                    _ if fatal.cause == ErrorCause::INVALID_REQUEST => "it is an invalid request",
-                    _ => "the receive cannot take it",
-                }
+                return Err(Discard::Other(fatal.reason));
             }
         };
-        Err(Discard::Other(reason))
-    }
-
-    /// Answers a duplicate as the original was answered, without carrying it out again.
-    #[cold]
-    fn repeat_answer(&mut self, packet: &Packet) -> Result<(), Discard> {
-        if !matches!(packet.kind, Kind::Send | Kind::Write) {
-            return self.answer_again(packet);
+        if is_reliable {
+            responder.acknowledge = Some((responder.expected, Syndrome::Rnr(timer)));
+            responder.nak_sent = true;
         }
-        let responder = &mut self.responder;
-        responder
-            .acknowledge
-            .get_or_insert((responder.expected.previous(), Syndrome::Ack));
-        // The requester has gone back, so a loss in this new pass deserves a NAK of its own.
-        responder.nak_sent = false;
-        Ok(())
+        Err(Discard::Other(reason))
     }
 }

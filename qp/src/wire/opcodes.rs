@@ -39,7 +39,11 @@ const OPERATIONS: [(Kind, Place, bool); 21] = [
 pub fn opcode(packet: &Packet) -> u8 {
     let place = match packet.kind {
         Kind::Send | Kind::Write | Kind::ReadResponse => (packet.first, packet.last),
-        _ => ONLY,
+        Kind::ReadRequest
+        | Kind::Acknowledge
+        | Kind::AtomicAcknowledge
+        | Kind::CompareSwap
+        | Kind::FetchAdd => ONLY,
     };
     let operation = (packet.kind, place, Headers::of(packet).immediate);
     let low_bits = OPERATIONS.iter().position(|&listed| listed == operation);

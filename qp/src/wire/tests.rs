@@ -1,4 +1,6 @@
+use super::transport::{LOW_24, decode_extended_headers};
 use super::*;
+use crate::{Kind, Psn};
 
 /// The sample packets of InfiniBand's section 7.8.4, as public quotations of it give them.
 const SAMPLE_LOCAL_ROUTE: &str = "7012375c000e17d2";
@@ -91,7 +93,7 @@ fn every_opcode_survives_the_round_trip() {
         encode(&packet, &payload, &mut bytes);
         assert_eq!(opcode(&packet), number);
         assert_eq!(decode(&bytes), Ok((packet, &payload[..])));
-        if let Some(grh) = grh_bytes(&packet) {
+        if let Some(grh) = packet.grh.map(|grh| grh_bytes(&grh, &packet)) {
             assert_eq!(grh, bytes[8..48]);
         }
         packets += 1;

@@ -2,12 +2,13 @@
 
 use ehca_driver::*;
 
-use crate::world::{End, Message, Owner, Request, Weather, World};
+use crate::world::{End, Message, Owner, Request, Seen, Weather, World};
 
 impl World {
     pub(crate) fn poll(&mut self) -> Result<()> {
         for host in 0..self.hosts.len() {
             while let Some(completion) = self.hosts[host].cq.poll()? {
+                self.history.push(Seen::Completion(completion));
                 let is_its_end = |end: &End| end.host == host && end.qp.number() == completion.qp;
                 let end = self.ends.iter().position(is_its_end).unwrap();
                 if completion.status != Status::SUCCESS {
@@ -22,7 +23,14 @@ impl World {
                     false => self.check_send(end, &completion),
                 }
             }
-            while self.hosts[host].context.next_event()?.is_some() {}
+            while let Some(event) = self.hosts[host].context.next_event()? {
+                self.history.push(Seen::Event(event));
+            }
+        }
+        for end in &self.ends {
+            let attributes = end.qp.query()?;
+            self.history
+                .push(Seen::Psns(attributes.send_psn, attributes.receive_psn));
         }
         Ok(())
     }

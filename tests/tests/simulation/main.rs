@@ -9,6 +9,8 @@ mod check;
 mod requests;
 mod world;
 
+use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::panic::catch_unwind;
 use std::time::Duration;
 
@@ -33,11 +35,15 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, parse)
 }
 
+fn seeds() -> Range<u64> {
+    let first = setting("EHCA_FIRST_SEED", 0);
+    first..first + setting("EHCA_SEEDS", 200)
+}
+
 #[test]
 fn random_work_under_random_faults_follows_the_model() {
-    let (first, count) = (setting("EHCA_FIRST_SEED", 0), setting("EHCA_SEEDS", 200));
-    let mut total = Tally::default();
-    for seed in first..first + count {
+    let (mut total, count) = (Tally::default(), seeds().count() as u64);
+    for seed in seeds() {
         let Ok(tally) = catch_unwind(|| simulate(seed).unwrap()) else {
             panic!("seed {seed} failed; run it alone with EHCA_FIRST_SEED={seed} EHCA_SEEDS=1");
         };
@@ -53,23 +59,24 @@ fn random_work_under_random_faults_follows_the_model() {
     }
 }
 
-/// A trace makes the switch route each packet. A recording shows every access and step, in order.
+/// Nothing is recorded or traced, so the copies are those that users run, and the seed's faults are on.
 #[test]
-fn a_circuit_has_the_same_effect_as_routing_each_packet() -> Result<()> {
-    let run = |seed, is_traced: bool| -> Result<_> {
-        let (subnet, file) = (Subnet::new(), tempfile::NamedTempFile::new()?);
-        subnet.record(file.reopen()?).unwrap();
-        let _trace = is_traced.then(|| subnet.trace());
+fn batches_of_one_have_the_same_effect_as_full_batches() -> Result<()> {
+    let run = |seed, limit| -> Result<_> {
+        let subnet = Subnet::new();
+        subnet.limit_batches(limit);
         let mut world = World::new(seed, subnet)?;
-        world.subnet.clear_faults();
         play(&mut world)?;
-        world.subnet.end_recording().unwrap();
-        Ok((world.subnet.status().to_string(), std::fs::read(file)?))
+        let memory: Vec<_> = (world.hosts.iter())
+            .map(|host| host.buffer.to_vec(..host.image.len()))
+            .collect();
+        Ok((world.history, world.subnet.status().to_string(), memory))
     };
-    for seed in 0..setting("EHCA_SEEDS", 200) / 4 {
-        let (circuit, routed) = (run(seed, false)?, run(seed, true)?);
-        assert_eq!(circuit.0, routed.0, "seed {seed}");
-        assert!(circuit.1 == routed.1, "seed {seed}: the recordings differ");
+    for seed in seeds() {
+        let (full, single) = (run(seed, NonZeroUsize::MAX)?, run(seed, NonZeroUsize::MIN)?);
+        assert_eq!(full.0, single.0, "seed {seed}");
+        assert_eq!(full.1, single.1, "seed {seed}");
+        assert!(full.2 == single.2, "seed {seed}: the memory differs");
     }
     Ok(())
 }
@@ -92,7 +99,9 @@ fn act(world: &mut World) -> Result<()> {
     let random = &mut world.random;
     let end = random.usize(..world.ends.len());
     match random.u8(..100) {
-        0..55 => world.post_random_request(end)?,
+        0..52 => world.post_random_request(end)?,
+        // Enough at once to fill a batch.
+        52..55 => (0..random.u8(2..20)).try_for_each(|_| world.post_random_request(end))?,
         55..75 => drop(world.post_receive(world.ends[end].receives)?),
         75..83 => drop(world.subnet.step(world.subnet.now())),
         83..90 => (world.subnet).advance(Duration::from_micros(random.u64(..600))),

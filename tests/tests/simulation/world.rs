@@ -119,6 +119,15 @@ pub(crate) struct End {
     pub needs_fence: bool,
 }
 
+/// What the drivers saw at one poll.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Seen {
+    Completion(Completion),
+    Event(Event),
+    /// An end's next PSNs to send and to receive.
+    Psns(u32, u32),
+}
+
 pub(crate) struct World {
     pub random: Rng,
     pub weather: Weather,
@@ -129,6 +138,7 @@ pub(crate) struct World {
     pub faults: Vec<FaultId>,
     pub last_id: u64,
     pub tally: Tally,
+    pub history: Vec<Seen>,
 }
 
 impl World {
@@ -150,6 +160,7 @@ impl World {
             faults: Vec::new(),
             last_id: 0,
             tally: Tally::default(),
+            history: Vec::new(),
         };
         for _ in 0..world.random.u8(1..=3) {
             world.add_host()?;

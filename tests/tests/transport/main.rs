@@ -1,6 +1,6 @@
 //! Directed tests of the transport's rules, through the driver.
 
-mod circuits;
+mod batches;
 mod entries;
 mod faults;
 mod forbidden;

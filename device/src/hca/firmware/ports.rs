@@ -5,11 +5,11 @@ use ehca_mmio::hypercall::{ResourceType, ReturnCode, modify_port};
 use ehca_mmio::query::PortCapabilities;
 use ehca_qp::Transport;
 
-use super::{ADAPTER, Args, Outcome, bare, ensure, refusal, success};
-use crate::fabric::Bus;
-use crate::hca::ports::Ports;
+use super::call::{ADAPTER, Args, Outcome, bare, ensure, find, refusal, success};
+use super::queue_pairs::find_built_qp;
+use crate::hca::adapter::Hca;
+use crate::hca::ports::{MULTICAST_LIDS, Ports};
 use crate::hca::table::Handle;
-use crate::hca::{Hca, MULTICAST_LIDS};
 
 const PERFORMANCE_AGENT: u64 = 2;
 const BASEBOARD_AGENT: u64 = 3;
@@ -27,111 +27,114 @@ pub(super) fn find_port(number: u64) -> Outcome<usize> {
     })
 }
 
-impl Hca {
-    pub(super) fn modify_port(&mut self, bus: &mut Bus, args: Args) -> Outcome {
-        let (index, word) = (find_port(args.r(5))?, args.r(6));
-        self.change_link(bus, index as u8 + 1, |link| {
-            link.capabilities = PortCapabilities::from_bits_truncate(word as u32);
-            link.down |= modify_port::SHUTDOWN.is_set(word);
-            if modify_port::RESET_QKEY_COUNTER.is_set(word) {
-                link.qkey_violations = 0;
-            }
-        });
-        success([])
-    }
-
-    fn find_datagram_qp(&self, given: u64) -> Outcome<Handle> {
-        let handle = self.find(given, ResourceType::QP)?;
-        let qp = &self.qps[handle.number];
-        let is_datagram = qp.engine().config().transport == Transport::Ud && qp.send.is_some();
-        ensure!(
-            is_datagram,
-            H_ST_PARM,
-            handle,
-            "it is not a UD queue pair",
-            "allocate it with service type 3"
-        );
-        Ok(handle)
-    }
-
-    pub(super) fn define_alias(&mut self, bus: &mut Bus, args: Args) -> Outcome {
-        let (handle, index) = (self.find_datagram_qp(args.r(5))?, find_port(args.r(6))?);
-        self.find_built_qp(args.r(5))?;
-        let (qp, port) = (&self.qps[handle.number], index as u8 + 1);
-        let is_new = self.ports.links[index].alias.is_none() && qp.engine().alias_port().is_none();
-        ensure!(
-            is_new,
-            H_ALIAS_EXIST,
-            handle,
-            "port {port} has a QP1 already, or this is another port's",
-            "define one for each port; freeing it undoes that"
-        );
-        ensure!(
-            qp.state != QpState::ERR,
-            H_R_STATE,
-            handle,
-            "it is in the error state",
-            "move it to RESET first"
-        );
-        self.run(bus, handle.number, |engine, _| engine.set_alias_port(port));
-        self.change_link(bus, port, |link| link.alias = Some(handle.number));
-        success([(4, PERFORMANCE_AGENT), (5, BASEBOARD_AGENT)])
-    }
-
-    fn membership(&self, args: Args) -> Outcome<(Handle, ([u8; 16], u16))> {
-        let (handle, mlid) = (self.find_datagram_qp(args.r(5))?, args.r(6));
-        let is_multicast = u16::try_from(mlid).is_ok_and(|mlid| MULTICAST_LIDS.contains(&mlid));
-        ensure!(
-            is_multicast,
-            H_MCG_PARM,
-            handle,
-            "{mlid:#x} is not a multicast LID",
-            "use 0xc000 to 0xfffe"
-        );
-        let gid = (u128::from(args.r(8)) << 64 | u128::from(args.r(7))).to_be_bytes();
-        ensure!(
-            gid[0] == 0xff,
-            H_MCG_PARM,
-            handle,
-            "a multicast GID starts with 0xff",
-            "r7 takes the GID's last 8 bytes, and r8 its first"
-        );
-        Ok((handle, (gid, mlid as u16)))
-    }
-
-    pub(super) fn attach_multicast(&mut self, _: &mut Bus, args: Args) -> Outcome {
-        let (handle, group) = self.membership(args)?;
-        let is_full = match self.groups.get(&group) {
-            Some(members) if members.contains(&handle.number) => return success([]),
-            Some(members) => members.len() == self.offer.group_members as usize,
-            None => self.groups.len() == self.offer.multicast_groups as usize,
-        };
-        if is_full {
-            return Ok(bare(ReturnCode::H_MCG_FULL));
+pub(super) fn modify_port(hca: &mut Hca, args: Args) -> Outcome {
+    let (index, word) = (find_port(args.r(5))?, args.r(6));
+    hca.change_link(index as u8 + 1, |link| {
+        link.capabilities = PortCapabilities::from_bits_truncate(word as u32);
+        link.down |= modify_port::SHUTDOWN.is_set(word);
+        if modify_port::RESET_QKEY_COUNTER.is_set(word) {
+            link.qkey_violations = 0;
         }
-        self.groups.entry(group).or_default().push(handle.number);
-        success([])
-    }
+    });
+    success([])
+}
 
-    pub(super) fn detach_multicast(&mut self, _: &mut Bus, args: Args) -> Outcome {
-        let (handle, group) = self.membership(args)?;
-        let Some(members) = self
-            .groups
-            .get_mut(&group)
-            .filter(|members| members.contains(&handle.number))
-        else {
-            let cure = "detach with the GID and MLID that it was attached with";
-            return Err(refusal(
-                ReturnCode::H_MCG_PARM,
-                handle,
-                "it is not attached to that group",
-                cure,
-            ));
-        };
-        members.retain(|&member| member != handle.number);
-        if members.is_empty() {
-            self.groups.remove(&group);
-        }
-        success([])
+fn find_datagram_qp(hca: &Hca, given: u64) -> Outcome<Handle> {
+    let handle = find(hca, given, ResourceType::QP)?;
+    let qp = &hca.qps[handle.number];
+    let is_datagram = qp.transport.config().transport == Transport::Ud && qp.queues.send.is_some();
+    ensure!(
+        is_datagram,
+        H_ST_PARM,
+        handle,
+        "it is not a UD queue pair",
+        "allocate it with service type 3"
+    );
+    Ok(handle)
+}
+
+pub(super) fn define_alias(hca: &mut Hca, args: Args) -> Outcome {
+    let (handle, index) = (find_datagram_qp(hca, args.r(5))?, find_port(args.r(6))?);
+    find_built_qp(hca, args.r(5))?;
+    let (qp, port) = (&hca.qps[handle.number], index as u8 + 1);
+    let is_new = hca.ports.links[index].alias.is_none() && qp.transport.alias_port().is_none();
+    ensure!(
+        is_new,
+        H_ALIAS_EXIST,
+        handle,
+        "port {port} has a QP1 already, or this is another port's",
+        "define one for each port; freeing it undoes that"
+    );
+    ensure!(
+        qp.state() != QpState::ERR,
+        H_R_STATE,
+        handle,
+        "it is in the error state",
+        "move it to RESET first"
+    );
+    hca.with_transport(handle.number, |transport, _| transport.set_alias_port(port));
+    hca.change_link(port, |link| link.alias = Some(handle.number));
+    success([(4, PERFORMANCE_AGENT), (5, BASEBOARD_AGENT)])
+}
+
+fn membership(hca: &Hca, args: Args) -> Outcome<(Handle, ([u8; 16], u16))> {
+    let (handle, mlid) = (find_datagram_qp(hca, args.r(5))?, args.r(6));
+    let is_multicast = u16::try_from(mlid).is_ok_and(|mlid| MULTICAST_LIDS.contains(&mlid));
+    ensure!(
+        is_multicast,
+        H_MCG_PARM,
+        handle,
+        "{mlid:#x} is not a multicast LID",
+        "use 0xc000 to 0xfffe"
+    );
+    let gid = (u128::from(args.r(8)) << 64 | u128::from(args.r(7))).to_be_bytes();
+    ensure!(
+        gid[0] == 0xff,
+        H_MCG_PARM,
+        handle,
+        "a multicast GID starts with 0xff",
+        "r7 takes the GID's last 8 bytes, and r8 its first"
+    );
+    Ok((handle, (gid, mlid as u16)))
+}
+
+pub(super) fn attach_multicast(hca: &mut Hca, args: Args) -> Outcome {
+    let (handle, group) = membership(hca, args)?;
+    let is_full = match hca.ports.groups.get(&group) {
+        Some(members) if members.contains(&handle.number) => return success([]),
+        Some(members) => members.len() == hca.offer.group_members as usize,
+        None => hca.ports.groups.len() == hca.offer.multicast_groups as usize,
+    };
+    if is_full {
+        return Ok(bare(ReturnCode::H_MCG_FULL));
     }
+    hca.ports
+        .groups
+        .entry(group)
+        .or_default()
+        .push(handle.number);
+    success([])
+}
+
+pub(super) fn detach_multicast(hca: &mut Hca, args: Args) -> Outcome {
+    let (handle, group) = membership(hca, args)?;
+    let Some(members) = hca
+        .ports
+        .groups
+        .get_mut(&group)
+        .filter(|members| members.contains(&handle.number))
+    else {
+        let cure = "detach with the GID and MLID that it was attached with";
+        return Err(refusal(
+            ReturnCode::H_MCG_PARM,
+            handle,
+            "it is not attached to that group",
+            cure,
+        ));
+    };
+    members.retain(|&member| member != handle.number);
+    if members.is_empty() {
+        hca.ports.groups.remove(&group);
+    }
+    success([])
 }

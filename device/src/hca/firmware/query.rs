@@ -10,11 +10,10 @@ use ehca_qp::{MAX_MESSAGE, PKEYS};
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U32;
 
+use super::call::{Args, Outcome, bare, ensure, find_any, write_block};
 use super::ports::find_port;
-use super::{Args, Outcome, bare, ensure};
-use crate::fabric::Bus;
-use crate::hca::ports::{GID_PREFIX, VENDOR, node_guid};
-use crate::hca::{Hca, MANAGER_LID};
+use crate::hca::adapter::Hca;
+use crate::hca::ports::{GID_PREFIX, VENDOR};
 
 /// Generation 2, revision 0x21, which IBM's driver calls level 0x23.
 const HARDWARE_VERSION: u32 = 0x0200_0021;
@@ -29,125 +28,123 @@ fn count(value: usize) -> U32 {
     U32::new(value as u32)
 }
 
-impl Hca {
-    pub(super) fn query_hca(&mut self, bus: &mut Bus, args: Args) -> Outcome {
-        let offer = &self.offer;
-        let block = HcaBlock {
-            cur_qp: count(self.qps.len()),
-            cur_cq: count(self.cqs.len()),
-            cur_eq: count(self.eqs.len()),
-            cur_mr: count(self.regions.len()),
-            cur_mw: count(self.windows.len()),
-            cur_mcast_grp: count(self.groups.len()),
-            cur_qp_attached_mcast_grp: count(self.groups.values().map(Vec::len).sum()),
-            max_qp: offer.queue_pairs.into(),
-            max_shared_rq: offer.queue_pairs.into(),
-            max_cq: offer.completion_queues.into(),
-            max_eq: count(MSIX_VECTORS.into()),
-            max_isns_eq: count(MSIX_VECTORS.into()),
-            max_neq: 1.into(),
-            max_mr: offer.regions.into(),
-            max_mw: offer.windows.into(),
-            max_mrwpte: offer.pages.into(),
-            max_mr_size: (u64::from(offer.pages) << 20).into(),
-            max_mcast_grp: offer.multicast_groups.into(),
-            max_mcast_qp_attach: offer.group_members.into(),
-            max_total_mcast_qp_attach: (offer.multicast_groups * offer.group_members).into(),
-            // The adapter keeps nothing for either.
-            max_pd: (1 << 24).into(),
-            max_ah: (1 << 24).into(),
-            max_cqe: offer.cq_entries.saturating_sub(SPARE_CQ_ENTRIES).into(),
-            max_wqes_wq: offer.work_slots.saturating_sub(SPARE_WORK_SLOTS).into(),
-            max_sge: offer.sges.saturating_sub(SPARE_DATAGRAM_SGES).into(),
-            max_sge_rd: offer.sges.saturating_sub(SPARE_DATAGRAM_SGES).into(),
-            max_partitions: count(PKEYS),
-            max_rr_qp: offer.reads.into(),
-            max_act_wqs_qp: offer.reads.into(),
-            max_rr_hca: (offer.reads * offer.queue_pairs).into(),
-            memory_page_size_supported: offer.page_sizes.bits().into(),
-            local_ca_ack_delay: 15.into(),
-            num_ports: count(self.ports.links.len()),
-            vendor_id: (VENDOR << 8).into(),
-            vendor_part_id: (u32::from(DEVICE_ID) << 16).into(),
-            hw_ver: HARDWARE_VERSION.into(),
-            node_guid: node_guid(self.index).into(),
-            hca_cap_indicators: offer.capabilities.bits().into(),
-            ..HcaBlock::default()
-        };
-        self.write_block(bus, args.r(5), &block)
-    }
+pub(super) fn query_hca(hca: &mut Hca, args: Args) -> Outcome {
+    let offer = &hca.offer;
+    let block = HcaBlock {
+        cur_qp: count(hca.qps.len()),
+        cur_cq: count(hca.completions.queues.len()),
+        cur_eq: count(hca.events.queues.len()),
+        cur_mr: count(hca.keys.regions.len()),
+        cur_mw: count(hca.keys.windows.len()),
+        cur_mcast_grp: count(hca.ports.groups.len()),
+        cur_qp_attached_mcast_grp: count(hca.ports.groups.values().map(Vec::len).sum()),
+        max_qp: offer.queue_pairs.into(),
+        max_shared_rq: offer.queue_pairs.into(),
+        max_cq: offer.completion_queues.into(),
+        max_eq: count(MSIX_VECTORS.into()),
+        max_isns_eq: count(MSIX_VECTORS.into()),
+        max_neq: 1.into(),
+        max_mr: offer.regions.into(),
+        max_mw: offer.windows.into(),
+        max_mrwpte: offer.pages.into(),
+        max_mr_size: (u64::from(offer.pages) << 20).into(),
+        max_mcast_grp: offer.multicast_groups.into(),
+        max_mcast_qp_attach: offer.group_members.into(),
+        max_total_mcast_qp_attach: (offer.multicast_groups * offer.group_members).into(),
+        // The adapter keeps nothing for either.
+        max_pd: (1 << 24).into(),
+        max_ah: (1 << 24).into(),
+        max_cqe: offer.cq_entries.saturating_sub(SPARE_CQ_ENTRIES).into(),
+        max_wqes_wq: offer.work_slots.saturating_sub(SPARE_WORK_SLOTS).into(),
+        max_sge: offer.sges.saturating_sub(SPARE_DATAGRAM_SGES).into(),
+        max_sge_rd: offer.sges.saturating_sub(SPARE_DATAGRAM_SGES).into(),
+        max_partitions: count(PKEYS),
+        max_rr_qp: offer.reads.into(),
+        max_act_wqs_qp: offer.reads.into(),
+        max_rr_hca: (offer.reads * offer.queue_pairs).into(),
+        memory_page_size_supported: offer.page_sizes.bits().into(),
+        local_ca_ack_delay: 15.into(),
+        num_ports: count(hca.ports.links.len()),
+        vendor_id: (VENDOR << 8).into(),
+        vendor_part_id: (u32::from(DEVICE_ID) << 16).into(),
+        hw_ver: HARDWARE_VERSION.into(),
+        node_guid: hca.identity.node_guid.into(),
+        hca_cap_indicators: offer.capabilities.bits().into(),
+        ..HcaBlock::default()
+    };
+    write_block(hca, args.r(5), &block)
+}
 
-    pub(super) fn query_port(&mut self, bus: &mut Bus, args: Args) -> Outcome {
-        const POLLING: u32 = 2;
-        const LINK_UP: u32 = 5;
-        // An eHCA has 4X or 12X ports, and pyverbs 44 calls 12X invalid.
-        const WIDTH_4X: u32 = 2;
-        const SPEED_DDR: u32 = 2;
-        let index = find_port(args.r(5))?;
-        let (address, link) = (&self.ports.addresses[index], &self.ports.links[index]);
-        let state = link.state();
-        let mut block = PortBlock {
-            state: state.0.into(),
-            phys_state: state.0.into(),
-            phys_pstate: if state == PortState::DOWN {
-                POLLING
-            } else {
-                LINK_UP
-            }
-            .into(),
-            phys_width: WIDTH_4X.into(),
-            phys_speed: SPEED_DDR.into(),
-            port_nr: count(index + 1),
-            lid: count(address.lid.into()),
-            sm_lid: count(MANAGER_LID.into()),
-            subnet_timeout: 18.into(),
-            capability_mask: link.capabilities.bits().into(),
-            bad_pkey_cntr: link.pkey_violations.into(),
-            qkey_viol_cntr: link.qkey_violations.into(),
-            pkey_tbl_len: count(PKEYS),
-            pkey_entries: address.pkeys.map(Into::into),
-            gid_tbl_len: 1.into(),
-            gid_prefix: GID_PREFIX.into(),
-            max_msg_sz: u64::from(MAX_MESSAGE).into(),
-            max_mtu: count(Mtu::BYTES_4096.0.into()),
-            vl_cap: 1.into(),
-            ..PortBlock::default()
-        };
-        block.guid_entries[0].set(u128::from_be_bytes(address.gid) as u64);
-        let table = &mut block.as_mut_bytes()[offset_of!(PortBlock, pkey_entries)..];
-        for (place, pkey) in table.chunks_mut(PKEY_LOOKUP_STRIDE).zip(address.pkeys) {
-            place[..2].copy_from_slice(&pkey.to_be_bytes());
-        }
-        self.write_block(bus, args.r(6), &block)
-    }
-
-    pub(super) fn error_data(&mut self, bus: &mut Bus, args: Args) -> Outcome {
-        let handle = self.find_any(args.r(5))?;
-        let is_qp = handle.kind == ResourceType::QP;
-        ensure!(
-            is_qp || handle.kind == ResourceType::CQ,
-            H_RH_PARM,
-            handle,
-            "only a QP or a CQ has error data",
-            "pass the handle that the event's token stands for"
-        );
-        let (kind, cause, has_failed) = if is_qp {
-            let qp = &self.qps[handle.number];
-            (1, qp.engine().cause(), qp.state == QpState::ERR)
+pub(super) fn query_port(hca: &mut Hca, args: Args) -> Outcome {
+    const POLLING: u32 = 2;
+    const LINK_UP: u32 = 5;
+    // An eHCA has 4X or 12X ports, and pyverbs 44 calls 12X invalid.
+    const WIDTH_4X: u32 = 2;
+    const SPEED_DDR: u32 = 2;
+    let index = find_port(args.r(5))?;
+    let (address, link) = (&hca.ports.addresses[index], &hca.ports.links[index]);
+    let state = link.state();
+    let mut block = PortBlock {
+        state: state.0.into(),
+        phys_state: state.0.into(),
+        phys_pstate: if state == PortState::DOWN {
+            POLLING
         } else {
-            let cause = self.cqs[handle.number].cause;
-            (4, cause, cause != ErrorCause::NONE)
-        };
-        if !has_failed {
-            return Ok(bare(ReturnCode::H_R_STATE));
+            LINK_UP
         }
-        let block = ErrorBlock {
-            length: (size_of::<ErrorBlock>() as u64).into(),
-            resource: args.r(5).into(),
-            kind: error_type::TYPE.put(kind).into(),
-            aer: u64::from(cause.0).into(),
-            ..ErrorBlock::default()
-        };
-        self.write_block(bus, args.r(6), &block)
+        .into(),
+        phys_width: WIDTH_4X.into(),
+        phys_speed: SPEED_DDR.into(),
+        port_nr: count(index + 1),
+        lid: count(address.lid.into()),
+        sm_lid: count(hca.ports.manager_lid.into()),
+        subnet_timeout: 18.into(),
+        capability_mask: link.capabilities.bits().into(),
+        bad_pkey_cntr: link.pkey_violations.into(),
+        qkey_viol_cntr: link.qkey_violations.into(),
+        pkey_tbl_len: count(PKEYS),
+        pkey_entries: address.pkeys.map(Into::into),
+        gid_tbl_len: 1.into(),
+        gid_prefix: GID_PREFIX.into(),
+        max_msg_sz: u64::from(MAX_MESSAGE).into(),
+        max_mtu: count(Mtu::BYTES_4096.0.into()),
+        vl_cap: 1.into(),
+        ..PortBlock::default()
+    };
+    block.guid_entries[0].set(u128::from_be_bytes(address.gid) as u64);
+    let table = &mut block.as_mut_bytes()[offset_of!(PortBlock, pkey_entries)..];
+    for (place, pkey) in table.chunks_mut(PKEY_LOOKUP_STRIDE).zip(address.pkeys) {
+        place[..2].copy_from_slice(&pkey.to_be_bytes());
     }
+    write_block(hca, args.r(6), &block)
+}
+
+pub(super) fn error_data(hca: &mut Hca, args: Args) -> Outcome {
+    let handle = find_any(hca, args.r(5))?;
+    let is_qp = handle.kind == ResourceType::QP;
+    ensure!(
+        is_qp || handle.kind == ResourceType::CQ,
+        H_RH_PARM,
+        handle,
+        "only a QP or a CQ has error data",
+        "pass the handle that the event's token stands for"
+    );
+    let (kind, cause, has_failed) = if is_qp {
+        let qp = &hca.qps[handle.number];
+        (1, qp.transport.cause(), qp.state() == QpState::ERR)
+    } else {
+        let cause = hca.completions.queues[handle.number].cause;
+        (4, cause, cause != ErrorCause::NONE)
+    };
+    if !has_failed {
+        return Ok(bare(ReturnCode::H_R_STATE));
+    }
+    let block = ErrorBlock {
+        length: (size_of::<ErrorBlock>() as u64).into(),
+        resource: args.r(5).into(),
+        kind: error_type::TYPE.put(kind).into(),
+        aer: u64::from(cause.0).into(),
+        ..ErrorBlock::default()
+    };
+    write_block(hca, args.r(6), &block)
 }

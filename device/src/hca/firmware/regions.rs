@@ -8,14 +8,13 @@ use ehca_mmio::extension::Features;
 use ehca_mmio::hypercall::{
     PageSize, ResourceType, ReturnCode, Rights, region_controls, region_keys,
 };
-use zerocopy::IntoBytes;
-use zerocopy::big_endian::U64;
 
-use super::pages::progress;
-use super::{ADAPTER, Args, Outcome, REGISTER_ALL, bare, ensure, success, unreachable};
-use crate::fabric::Bus;
-use crate::hca::Hca;
-use crate::hca::regions::{Grant, PageList, REMOTE_CHANGES, Region, Window, first_key};
+use super::call::{
+    ADAPTER, Args, Outcome, REGISTER_ALL, bare, can_promise, ensure, exhausted, find, progress,
+    read_page_list, success, unreachable,
+};
+use crate::hca::adapter::Hca;
+use crate::hca::keys::{Grant, PageList, REMOTE_CHANGES, Region, Window, first_key};
 use crate::hca::table::Handle;
 use crate::mistake::SWAP_BYTES;
 
@@ -67,277 +66,265 @@ fn paginate(grant: &Grant, page_size: u64) -> (u64, u64) {
     (start, if grant.length == 0 { 0 } else { pages as u64 })
 }
 
-impl Hca {
-    pub(super) fn allocate_region(&mut self, args: Args) -> Outcome {
-        let grant = describe(ADAPTER, args.r(6), args.r(7), args.r(8), args.r(9))?;
-        ensure!(
-            grant.length > 0,
-            H_MLENGTH_PARM,
-            ADAPTER,
-            "a region cannot be empty",
-            "pass its length in r7"
-        );
-        let page_size = page_size_in(args.r(8));
-        let (start, needed) = match page_size.bytes() {
-            Some(bytes) => paginate(&grant, bytes),
-            None if page_size == PageSize::DIRECT
-                && self.setup.features.contains(Features::DIRECT_REGIONS) =>
-            {
-                let (start, length) = (args.r(10), grant.length);
-                let wraps = start.checked_add(length - 1).is_none();
-                ensure!(
-                    !wraps,
-                    H_MLENGTH_PARM,
-                    ADAPTER,
-                    "{length} bytes at DMA address {start:#x} wrap around",
-                    "shorten the region"
-                );
-                (start, 0)
-            }
-            // IBM's driver parks a large fast-mapped region under a nonsense size. It never gets its page.
-            None => (0, 1),
-        };
-        if !self.can_promise(needed) {
-            return self.exhausted("pages");
+pub(super) fn allocate_region(hca: &mut Hca, args: Args) -> Outcome {
+    let grant = describe(ADAPTER, args.r(6), args.r(7), args.r(8), args.r(9))?;
+    ensure!(
+        grant.length > 0,
+        H_MLENGTH_PARM,
+        ADAPTER,
+        "a region cannot be empty",
+        "pass its length in r7"
+    );
+    let page_size = page_size_in(args.r(8));
+    let (start, needed) = match page_size.bytes() {
+        Some(bytes) => paginate(&grant, bytes),
+        None if page_size == PageSize::DIRECT
+            && hca.setup.features.contains(Features::DIRECT_REGIONS) =>
+        {
+            let (start, length) = (args.r(10), grant.length);
+            let wraps = start.checked_add(length - 1).is_none();
+            ensure!(
+                !wraps,
+                H_MLENGTH_PARM,
+                ADAPTER,
+                "{length} bytes at DMA address {start:#x} wrap around",
+                "shorten the region"
+            );
+            (start, 0)
         }
-        let pages = PageList::new(needed, needed);
-        let reply = self.add_region(Region {
+        // IBM's driver parks a large fast-mapped region under a nonsense size. It never gets its page.
+        None => (0, 1),
+    };
+    if !can_promise(hca, needed) {
+        return exhausted(hca, "pages");
+    }
+    let pages = PageList::new(needed, needed);
+    let reply = add_region(
+        hca,
+        Region {
             grant,
             page_size,
             start,
             pages,
             bound_windows: 0,
-        })?;
-        if reply.code == ReturnCode::H_SUCCESS {
-            self.promised_pages += needed;
+        },
+    )?;
+    if reply.code == ReturnCode::H_SUCCESS {
+        hca.promised_pages += needed;
+    }
+    Ok(reply)
+}
+
+fn add_region(hca: &mut Hca, mut region: Region) -> Outcome {
+    let inserted = hca.keys.regions.insert(|handle| {
+        region.grant.key = first_key(handle);
+        region
+    });
+    match inserted {
+        Some(handle) => success([
+            (4, handle.into()),
+            (6, first_key(handle).into()),
+            (7, first_key(handle).into()),
+        ]),
+        None => exhausted(hca, "regions"),
+    }
+}
+
+/// Checks the part of each page that the region covers. They follow those that it has.
+fn check_pages(hca: &Hca, handle: Handle, region: &Region, pages: &[u64]) -> Outcome<()> {
+    let (memory, size) = (&hca.memory, region.page_size.bytes().unwrap_or(PAGE_SIZE));
+    let end = region.start + region.grant.length;
+    for (index, &page) in (region.pages.addresses.len() as u64..).zip(pages) {
+        let first = if index == 0 { region.start } else { 0 };
+        let length = ((end - index * size).min(size) - first) as usize;
+        let is_aligned = page.is_multiple_of(size);
+        let is_usable =
+            |page: u64| page.is_multiple_of(size) && memory.probe(page + first, length).is_ok();
+        if !is_usable(page) {
+            ensure!(
+                !is_usable(page.swap_bytes()),
+                H_PARAMETER,
+                handle,
+                "the page address {page:#x} looks little-endian",
+                SWAP_BYTES
+            );
+            ensure!(
+                is_aligned,
+                H_PARAMETER,
+                handle,
+                "the page at {page:#x} is not aligned to {size} bytes",
+                "give each page's start; the region's address gives the offset"
+            );
+            memory
+                .probe(page + first, length)
+                .map_err(|failure| unreachable(handle, failure))?;
         }
-        Ok(reply)
     }
+    Ok(())
+}
 
-    fn add_region(&mut self, mut region: Region) -> Outcome {
-        let inserted = self.regions.insert(|handle| {
-            region.grant.key = first_key(handle);
-            region
-        });
-        match inserted {
-            Some(handle) => success([
-                (4, handle.into()),
-                (6, first_key(handle).into()),
-                (7, first_key(handle).into()),
-            ]),
-            None => self.exhausted("regions"),
-        }
-    }
+pub(super) fn add_region_pages(
+    hca: &mut Hca,
+    handle: Handle,
+    size: PageSize,
+    address: u64,
+    count: u64,
+) -> Outcome {
+    let region = &hca.keys.regions[handle.number];
+    let (missing, own_size) = (region.missing_pages(), region.page_size);
+    let cure = "a region takes ceil((address mod page size + length) / page size) pages, at most 512 in a call";
+    ensure!(
+        missing > 0,
+        H_TABLE_FULL,
+        handle,
+        "all its pages are registered already",
+        cure
+    );
+    let fits = (1..=missing.min(LIST_LENGTH)).contains(&count);
+    ensure!(
+        fits,
+        H_PARAMETER,
+        handle,
+        "{count} pages were given, and it lacks {missing}",
+        cure
+    );
+    let bytes = own_size.bytes().filter(|_| size == own_size).unwrap_or(0);
+    let cure = "use one page size code, from 0 to 3, in the access word and in r5; direct regions need their bit in features_on";
+    ensure!(
+        bytes > 0,
+        H_PARAMETER,
+        handle,
+        "it has page size {own_size}, and the call {size}",
+        cure
+    );
+    // With 16 MiB pages, IBM's driver passes a list even of one.
+    let is_list = count > 1 || (size == PageSize::SIZE_16M && !address.is_multiple_of(bytes));
+    let pages = if is_list {
+        read_page_list(hca, address, count)?
+    } else {
+        vec![address]
+    };
+    check_pages(hca, handle, region, &pages)?;
+    hca.keys.regions[handle.number].add_pages(&pages);
+    progress(missing - count)
+}
 
-    pub(super) fn read_page_list(&self, bus: &Bus, address: u64, count: u64) -> Outcome<Vec<u64>> {
-        let mut list = vec![U64::ZERO; count as usize];
-        self.read_block(bus, address, list.as_mut_bytes())?;
-        Ok(list.into_iter().map(U64::get).collect())
-    }
-
-    /// Checks the part of each page that the region covers. They follow those that it has.
-    fn check_pages(
-        &self,
-        bus: &Bus,
-        handle: Handle,
-        region: &Region,
-        pages: &[u64],
-    ) -> Outcome<()> {
-        let (memory, size) = (
-            &bus.memories[self.index],
-            region.page_size.bytes().unwrap_or(PAGE_SIZE),
-        );
-        let end = region.start + region.grant.length;
-        for (index, &page) in (region.pages.addresses.len() as u64..).zip(pages) {
-            let first = if index == 0 { region.start } else { 0 };
-            let length = ((end - index * size).min(size) - first) as usize;
-            let is_aligned = page.is_multiple_of(size);
-            let is_usable =
-                |page: u64| page.is_multiple_of(size) && memory.probe(page + first, length).is_ok();
-            if !is_usable(page) {
-                ensure!(
-                    !is_usable(page.swap_bytes()),
-                    H_PARAMETER,
-                    handle,
-                    "the page address {page:#x} looks little-endian",
-                    SWAP_BYTES
-                );
-                ensure!(
-                    is_aligned,
-                    H_PARAMETER,
-                    handle,
-                    "the page at {page:#x} is not aligned to {size} bytes",
-                    "give each page's start; the region's address gives the offset"
-                );
-                memory
-                    .probe(page + first, length)
-                    .map_err(|failure| unreachable(handle, failure))?;
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn add_region_pages(
-        &mut self,
-        bus: &Bus,
-        handle: Handle,
-        size: PageSize,
-        address: u64,
-        count: u64,
-    ) -> Outcome {
-        let region = &self.regions[handle.number];
-        let (missing, own_size) = (region.missing_pages(), region.page_size);
-        let cure = "a region takes ceil((address mod page size + length) / page size) pages, at most 512 in a call";
-        ensure!(
-            missing > 0,
-            H_TABLE_FULL,
-            handle,
-            "all its pages are registered already",
-            cure
-        );
-        let fits = (1..=missing.min(LIST_LENGTH)).contains(&count);
-        ensure!(
-            fits,
-            H_PARAMETER,
-            handle,
-            "{count} pages were given, and it lacks {missing}",
-            cure
-        );
-        let bytes = own_size.bytes().filter(|_| size == own_size).unwrap_or(0);
-        let cure = "use one page size code, from 0 to 3, in the access word and in r5; direct regions need their bit in features_on";
-        ensure!(
-            bytes > 0,
-            H_PARAMETER,
-            handle,
-            "it has page size {own_size}, and the call {size}",
-            cure
-        );
-        // With 16 MiB pages, IBM's driver passes a list even of one.
-        let is_list = count > 1 || (size == PageSize::SIZE_16M && !address.is_multiple_of(bytes));
-        let pages = if is_list {
-            self.read_page_list(bus, address, count)?
-        } else {
-            vec![address]
-        };
-        self.check_pages(bus, handle, region, &pages)?;
-        self.regions[handle.number].add_pages(&pages);
-        progress(missing - count)
-    }
-
-    pub(super) fn share_region(&mut self, _: &mut Bus, args: Args) -> Outcome {
-        let handle = self.find(args.r(5), ResourceType::MR)?;
-        let parent = &self.regions[handle.number];
-        ensure!(
-            parent.missing_pages() == 0,
-            H_RH_PARM,
-            handle,
-            "it is half-registered",
-            REGISTER_ALL
-        );
-        let grant = describe(handle, args.r(6), parent.grant.length, args.r(7), args.r(8))?;
-        self.add_region(Region {
+pub(super) fn share_region(hca: &mut Hca, args: Args) -> Outcome {
+    let handle = find(hca, args.r(5), ResourceType::MR)?;
+    let parent = &hca.keys.regions[handle.number];
+    ensure!(
+        parent.missing_pages() == 0,
+        H_RH_PARM,
+        handle,
+        "it is half-registered",
+        REGISTER_ALL
+    );
+    let grant = describe(handle, args.r(6), parent.grant.length, args.r(7), args.r(8))?;
+    add_region(
+        hca,
+        Region {
             grant,
             bound_windows: 0,
             ..parent.clone()
-        })
-    }
+        },
+    )
+}
 
-    pub(super) fn reregister_region(&mut self, bus: &mut Bus, args: Args) -> Outcome {
-        let handle = self.find(args.r(5), ResourceType::MR)?;
-        let mut grant = describe(
-            handle,
-            args.r(6),
-            args.r(7),
-            args.r(8),
-            region_controls::PD.get(args.r(8)),
-        )?;
-        let (old, page_size) = (&self.regions[handle.number], page_size_in(args.r(8)));
-        let bytes = page_size.bytes().unwrap_or(0);
-        ensure!(
-            bytes > 0,
-            H_MEM_ACCESS_PARM,
-            handle,
-            "there is no page size {page_size}",
-            "use a code from 0 to 3"
-        );
-        let keeps_pages = self.setup.features.contains(Features::DIRECT_REGIONS)
-            && args.r(9) == 0
-            && (grant.address, grant.length) == (old.grant.address, old.grant.length);
-        if keeps_pages && old.bound_windows == 0 {
-            let key = old.grant.key;
-            self.regions[handle.number].grant = Grant { key, ..grant };
-            return success([(5, grant.address), (6, key.into()), (7, key.into())]);
-        }
-        let ((start, needed), promised) = (paginate(&grant, bytes), old.pages.promised);
-        // This tells the driver to free the region and register it afresh.
-        if needed > promised.min(LIST_LENGTH)
-            || old.bound_windows > 0
-            || Arc::strong_count(&old.pages) > 1
-        {
-            return Ok(bare(ReturnCode::H_MR_CONDITION));
-        }
-        grant.key = old.grant.key & !0xff | old.grant.key.wrapping_add(1) & 0xff;
-        let pages = PageList::new(needed, promised);
-        let mut region = Region {
-            grant,
-            page_size,
-            start,
-            pages,
-            bound_windows: 0,
-        };
-        if needed > 0 {
-            let addresses = self.read_page_list(bus, args.r(9), needed)?;
-            self.check_pages(bus, handle, &region, &addresses)?;
-            region.add_pages(&addresses);
-        }
-        self.regions[handle.number] = region;
-        success([
-            (5, grant.address),
-            (6, grant.key.into()),
-            (7, grant.key.into()),
-        ])
+pub(super) fn reregister_region(hca: &mut Hca, args: Args) -> Outcome {
+    let handle = find(hca, args.r(5), ResourceType::MR)?;
+    let mut grant = describe(
+        handle,
+        args.r(6),
+        args.r(7),
+        args.r(8),
+        region_controls::PD.get(args.r(8)),
+    )?;
+    let (old, page_size) = (&hca.keys.regions[handle.number], page_size_in(args.r(8)));
+    let bytes = page_size.bytes().unwrap_or(0);
+    ensure!(
+        bytes > 0,
+        H_MEM_ACCESS_PARM,
+        handle,
+        "there is no page size {page_size}",
+        "use a code from 0 to 3"
+    );
+    let keeps_pages = hca.setup.features.contains(Features::DIRECT_REGIONS)
+        && args.r(9) == 0
+        && (grant.address, grant.length) == (old.grant.address, old.grant.length);
+    if keeps_pages && old.bound_windows == 0 {
+        let key = old.grant.key;
+        hca.keys.regions[handle.number].grant = Grant { key, ..grant };
+        return success([(5, grant.address), (6, key.into()), (7, key.into())]);
     }
+    let ((start, needed), promised) = (paginate(&grant, bytes), old.pages.promised);
+    // This tells the driver to free the region and register it afresh.
+    if needed > promised.min(LIST_LENGTH)
+        || old.bound_windows > 0
+        || Arc::strong_count(&old.pages) > 1
+    {
+        return Ok(bare(ReturnCode::H_MR_CONDITION));
+    }
+    grant.key = old.grant.key & !0xff | old.grant.key.wrapping_add(1) & 0xff;
+    let pages = PageList::new(needed, promised);
+    let mut region = Region {
+        grant,
+        page_size,
+        start,
+        pages,
+        bound_windows: 0,
+    };
+    if needed > 0 {
+        let addresses = read_page_list(hca, args.r(9), needed)?;
+        check_pages(hca, handle, &region, &addresses)?;
+        region.add_pages(&addresses);
+    }
+    hca.keys.regions[handle.number] = region;
+    success([
+        (5, grant.address),
+        (6, grant.key.into()),
+        (7, grant.key.into()),
+    ])
+}
 
-    pub(super) fn query_region(&mut self, _: &mut Bus, args: Args) -> Outcome {
-        let region = &self.regions[self.find(args.r(5), ResourceType::MR)?.number];
-        let Grant {
-            key,
-            pd,
-            address,
-            length,
-            rights,
-        } = region.grant;
-        let controls = region_controls::ACCESS_WORD.put(rights.bits().into())
-            | region_controls::PAGE_SIZE.put(region.page_size.0.into())
-            | region_controls::PD.put(pd.into());
-        let keys = region_keys::LKEY.put(key.into()) | region_keys::RKEY.put(key.into());
-        success([
-            (4, length),
-            (5, address),
-            (6, length),
-            (7, address),
-            (8, controls),
-            (9, keys),
-        ])
-    }
+pub(super) fn query_region(hca: &mut Hca, args: Args) -> Outcome {
+    let region = &hca.keys.regions[find(hca, args.r(5), ResourceType::MR)?.number];
+    let Grant {
+        key,
+        pd,
+        address,
+        length,
+        rights,
+    } = region.grant;
+    let controls = region_controls::ACCESS_WORD.put(rights.bits().into())
+        | region_controls::PAGE_SIZE.put(region.page_size.0.into())
+        | region_controls::PD.put(pd.into());
+    let keys = region_keys::LKEY.put(key.into()) | region_keys::RKEY.put(key.into());
+    success([
+        (4, length),
+        (5, address),
+        (6, length),
+        (7, address),
+        (8, controls),
+        (9, keys),
+    ])
+}
 
-    pub(super) fn allocate_window(&mut self, args: Args) -> Outcome {
-        let unbound = describe(ADAPTER, 0, 0, 0, args.r(6))?;
-        let window = |handle| Window {
-            grant: Grant {
-                key: first_key(handle),
-                ..unbound
-            },
-            region: None,
-        };
-        match self.windows.insert(window) {
-            Some(handle) => success([(4, handle.into()), (7, first_key(handle).into())]),
-            None => self.exhausted("windows"),
-        }
+pub(super) fn allocate_window(hca: &mut Hca, args: Args) -> Outcome {
+    let unbound = describe(ADAPTER, 0, 0, 0, args.r(6))?;
+    let window = |handle| Window {
+        grant: Grant {
+            key: first_key(handle),
+            ..unbound
+        },
+        region: None,
+    };
+    match hca.keys.windows.insert(window) {
+        Some(handle) => success([(4, handle.into()), (7, first_key(handle).into())]),
+        None => exhausted(hca, "windows"),
     }
+}
 
-    pub(super) fn query_window(&mut self, _: &mut Bus, args: Args) -> Outcome {
-        let grant = self.windows[self.find(args.r(5), ResourceType::MW)?.number].grant;
-        success([(7, grant.key.into()), (8, grant.pd.into())])
-    }
+pub(super) fn query_window(hca: &mut Hca, args: Args) -> Outcome {
+    let grant = hca.keys.windows[find(hca, args.r(5), ResourceType::MW)?.number].grant;
+    success([(7, grant.key.into()), (8, grant.pd.into())])
 }

@@ -43,10 +43,9 @@ impl Own {
             }
             match (event.what, event.qp) {
                 (Traced::Sent { packet }, Some(qp)) => {
-                    let (last, _) = packet.part(packet.count() - 1, 1);
                     for kind in [None, Some(std::mem::discriminant(&packet.kind))] {
                         let sent = self.sent.entry((event.adapter, qp, kind)).or_default();
-                        *sent = (last, sent.1 + u64::from(packet.count()));
+                        *sent = (packet, sent.1 + u64::from(packet.count()));
                     }
                 }
                 (Traced::Mistake { mistake }, _) => {

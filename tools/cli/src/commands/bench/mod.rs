@@ -1,5 +1,6 @@
 //! `ehca bench`: each figure beside its baseline, in the same run.
 
+mod instructions;
 mod recorded;
 mod rig;
 mod rows;
@@ -45,6 +46,9 @@ pub(crate) struct Args {
     /// Print a JSON list of {name, value, unit, baseline, ratio}
     #[arg(long)]
     json: bool,
+    /// Send small messages for one sample, and print how many, for callgrind
+    #[arg(long, hide = true)]
+    send_only: bool,
 }
 
 #[derive(Serialize)]
@@ -62,7 +66,10 @@ struct Row {
 
 impl Row {
     fn misses_target(&self) -> bool {
-        matches!((self.target, self.ratio), (Some(target), Some(ratio)) if !target.admits(ratio))
+        // The target of a row that is measured beside nothing is for its value.
+        let figure = self.ratio.or(self.against.is_empty().then_some(self.value));
+        (self.target.zip(figure))
+            .is_some_and(|(target, figure)| !figure.is_nan() && !target.admits(figure))
     }
 
     fn line(&self) -> String {
@@ -77,6 +84,8 @@ impl Row {
         if let (Some(baseline), Some(ratio)) = (self.baseline, self.ratio) {
             line += &format!(" {baseline:>9.3}  {against:<15} {ratio:>6.2}");
             line.extend(self.target.map(|target| format!("  {target}")));
+        } else if against.is_empty() {
+            line.extend(self.target.map(|target| format!("{:36}{target}", "")));
         }
         line.extend(self.misses_target().then_some(", missed"));
         line.extend(self.note.map(|note| format!(" {note}")));
@@ -85,6 +94,10 @@ impl Row {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
+    if args.send_only {
+        print(instructions::send(Duration::from_millis(args.sample_ms))?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let known = if args.sweep {
         rows::sweep()
     } else if args.scaling {

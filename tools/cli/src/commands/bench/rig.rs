@@ -74,6 +74,12 @@ enum Device {
     },
 }
 
+/// Callgrind counts the device's instructions within this function, by its name.
+#[inline(never)]
+fn step_subnet(subnet: &Subnet, now: Duration) {
+    std::hint::black_box(subnet.step(now));
+}
+
 pub(super) struct Rig {
     contexts: [Context; 2],
     device: Device,
@@ -174,7 +180,7 @@ impl Rig {
                 now - *since.get_or_insert(now) < PATIENCE,
                 "no completion came"
             );
-            subnet.step(now);
+            step_subnet(subnet, now);
         }
         failure.map_or(Ok(()), |error| Err(error.into()))
     }

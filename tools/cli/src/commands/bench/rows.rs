@@ -9,6 +9,7 @@ use ehca_device::{Action, Fault};
 use ehca_driver::{Bench, Paging};
 use serde::Serialize;
 
+use super::instructions;
 use super::recorded;
 use super::rig::Rig;
 use super::sum;
@@ -104,23 +105,23 @@ pub(super) fn row(
 
 pub(super) fn table() -> Vec<Benchmark> {
     use Target::{AtLeast, AtMost};
-    let large = |name, verb, paging| {
-        row(name, ["GB/s", MEMCPY], AtLeast(0.8), move || {
+    let large = |name, verb, paging, least| {
+        row(name, ["GB/s", MEMCPY], AtLeast(least), move || {
             beside_memcpy(Rig::local()?, verb, MEBIBYTE, paging)
         })
     };
     vec![
-        large("write_1m", Verb::Write, Paging::default()),
-        large("read_1m", Verb::Read, Paging::default()),
-        large("send_1m", Verb::Send, Paging::default()),
-        large("scattered_write_1m", Verb::Write, Paging::Shuffled(1)),
-        row("socket_write_1m", ["GB/s", MEMCPY], AtLeast(0.7), || {
+        large("write_1m", Verb::Write, Paging::default(), 0.85),
+        large("read_1m", Verb::Read, Paging::default(), 0.8),
+        large("send_1m", Verb::Send, Paging::default(), 0.8),
+        large("scattered_write_1m", Verb::Write, Paging::Shuffled(1), 0.8),
+        row("socket_write_1m", ["GB/s", MEMCPY], AtLeast(0.8), || {
             beside_memcpy(Rig::served()?, Verb::Write, MEBIBYTE, Paging::default())
         }),
-        row("socket_rate_64", ["M/s", UCX], AtLeast(0.5), || {
+        row("socket_rate_64", ["M/s", UCX], AtLeast(0.8), || {
             Ok(Contest::alone(rate(Rig::served()?, 1, 0)?).against_ucx(Test::Rate(64)))
         }),
-        row("socket_latency_2", ["us", UCX], AtMost(5.0), || {
+        row("socket_latency_2", ["us", UCX], AtMost(3.5), || {
             let ping_pong = PingPong::new(Rig::served()?)?;
             let ours = Contest::alone(move |length| ping_pong.one_way_microseconds(length));
             Ok(ours.against_ucx(Test::Latency(2)))
@@ -133,6 +134,18 @@ pub(super) fn table() -> Vec<Benchmark> {
             let ours = Contest::alone(rate(Rig::local()?, 1000, 0)?);
             Ok(ours.against(rate(Rig::local()?, 1, 0)?))
         }),
+        row(
+            "faulted_rate_64",
+            ["M/s", "no fault"],
+            AtLeast(0.9),
+            faulted,
+        ),
+        row(
+            "send_instructions",
+            ["instr", ""],
+            AtMost(600.0),
+            instructions::of_a_send,
+        ),
         row("lossy_write_1m", ["us", "no loss"], AtMost(2.0), lossy),
         row(
             "recorded_write_1m",
@@ -194,6 +207,22 @@ fn beside_memcpy(rig: Rig, verb: Verb, size: usize, paging: Paging) -> Result<Co
 fn rate(rig: Rig, active: usize, idle: usize) -> Result<Sampler> {
     let messages = Messages::new(rig, active, idle)?;
     Ok(Box::new(move |length| messages.millions_a_second(length)))
+}
+
+/// Beside a fault rule that is aimed at another queue pair of the sender's adapter.
+fn faulted() -> Result<Contest> {
+    let rig = Rig::local()?;
+    let (other, _) = rig.pair(&Bench::builder())?;
+    if let Some(subnet) = rig.subnet() {
+        subnet.inject(Fault::new(Action::Drop).adapter(0).qp(other.qp.number()))?;
+    }
+    let mut ours = rate(rig, 1, 0)?;
+    let beside_the_other = move |length| {
+        // Its number must stay in use.
+        let _ = &other;
+        ours(length)
+    };
+    Ok(Contest::alone(beside_the_other).against(rate(Rig::local()?, 1, 0)?))
 }
 
 /// On real time, so that a timeout costs what it lasts: here 1 ms, with four writes outstanding.

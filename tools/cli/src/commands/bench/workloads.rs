@@ -173,6 +173,10 @@ impl Messages {
         })
     }
 
+    pub(super) fn sent(&self) -> usize {
+        self.bursts.get() * BURST
+    }
+
     /// Message `number` starts with its number, which is its receive's id too.
     #[inline]
     fn offset(number: u64) -> usize {

@@ -18,25 +18,25 @@ const MAX_PATH: usize = 107;
 const BACKLOG: i32 = 512;
 
 /// A listening socket, whose file goes when it does.
-pub(super) struct Listener {
-    pub(super) socket: UnixListener,
-    pub(super) path: PathBuf,
+pub(crate) struct Listener {
+    pub(crate) socket: UnixListener,
+    pub(crate) path: PathBuf,
     identity: (u64, u64),
     /// A descriptor to give up when there are no more, so that a client can be let in and told so.
     reserve: Option<Mutex<Option<OwnedFd>>>,
 }
 
 impl Listener {
-    pub(super) fn bind(path: &Path, group: Option<u32>) -> io::Result<Self> {
+    pub(crate) fn bind(path: &Path, group: Option<u32>) -> io::Result<Self> {
         Self::try_bind(path, group).map_err(|error| explain("listen on", path, &error))
     }
 
     /// For a socket that any number of clients may use.
-    pub(super) fn keep_reserve(&mut self) {
+    pub(crate) fn keep_reserve(&mut self) {
         self.reserve = Some(Mutex::new(spare_descriptor()));
     }
 
-    pub(super) fn accept(&self) -> io::Result<UnixStream> {
+    pub(crate) fn accept(&self) -> io::Result<UnixStream> {
         let accept = || self.socket.accept().map(|(socket, _)| socket);
         let Some(mut reserve) = self.reserve.as_ref().map(lock) else {
             return accept();
@@ -114,7 +114,7 @@ fn connect_at_any_depth(path: &Path) -> io::Result<UnixStream> {
 }
 
 /// Such an error is passed on as it is, since adding words to it would lose its number.
-pub(super) fn is_limit(error: &io::Error) -> bool {
+pub(crate) fn is_limit(error: &io::Error) -> bool {
     matches!(
         Errno::from_io_error(error),
         Some(Errno::MFILE | Errno::NOMEM)
@@ -168,5 +168,17 @@ fn remove_stale(path: &Path, address: &SocketAddrUnix) -> io::Result<()> {
         Err(Errno::CONNREFUSED) => fs::remove_file(path),
         Err(Errno::ACCESS) => in_use("another user's socket"),
         _ => in_use("a running server"),
+    }
+}
+
+pub(crate) fn explain_loss(error: io::Error) -> io::Error {
+    match error.kind() {
+        ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
+            io::Error::new(
+                ErrorKind::ConnectionReset,
+                "the server has closed the connection",
+            )
+        }
+        _ => error,
     }
 }

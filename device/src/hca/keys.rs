@@ -1,14 +1,12 @@
-//! Memory regions and windows: from a key and a virtual address to DMA addresses.
+//! The key table. Memory regions and windows lead from a key and a virtual address to DMA addresses.
 
 use std::sync::Arc;
 
-use ehca_mmio::hypercall::{PageSize, Rights};
+use ehca_mmio::hypercall::{PageSize, ResourceType, Rights};
 use ehca_mmio::work::{Bind, BindRights};
-use ehca_qp::Sge;
+use ehca_qp::{Sge, Span};
 
-use super::Hca;
-use super::table::Handle;
-use crate::memory::{Span, Spans};
+use super::table::{Handle, Table};
 
 /// The rights by which a peer changes memory. They need local write beside them.
 pub(super) const REMOTE_CHANGES: Rights = Rights::REMOTE_WRITE.union(Rights::REMOTE_ATOMIC);
@@ -78,14 +76,14 @@ impl Region {
     }
 
     /// Where a virtual address that has been checked is, counted from the start of the first page.
-    #[inline(always)]
+    #[inline]
     fn offset(&self, address: u64) -> u64 {
         self.start + (address - self.grant.address)
     }
 
     /// The DMA address of a range that has been checked and is not empty, if it is plainly one run.
-    #[inline(always)]
-    fn run(&self, address: u64, length: usize) -> Option<u64> {
+    #[inline]
+    fn run(&self, address: u64, length: u32) -> Option<u64> {
         let offset = self.offset(address);
         if self.pages.is_one_run {
             // A direct region has no pages.
@@ -96,26 +94,28 @@ impl Region {
             offset >> page_size.trailing_zeros(),
             offset & (page_size - 1),
         );
-        (within + length as u64 <= page_size).then(|| self.pages.addresses[page as usize] + within)
+        (within + u64::from(length) <= page_size)
+            .then(|| self.pages.addresses[page as usize] + within)
     }
 
-    /// Adds the DMA addresses of a range that has been checked, and is not empty.
-    fn translate(&self, address: u64, length: usize, spans: &mut Spans) {
+    /// Visits the runs of a range that has been checked, and is not empty.
+    fn for_each_run(&self, address: u64, length: u32, mut visit: impl FnMut(Span)) {
         if let Some(address) = self.run(address, length) {
-            spans.push(Span { address, length });
-        } else if let Some(page_size) = self.page_size.bytes() {
-            self.translate_pages(page_size, self.offset(address), length, spans);
+            return visit(Span { address, length });
         }
-    }
-
-    fn translate_pages(&self, page_size: u64, mut offset: u64, length: usize, spans: &mut Spans) {
-        let (mut left, shift) = (length, page_size.trailing_zeros());
+        let Some(page_size) = self.page_size.bytes() else {
+            return;
+        };
+        let (mut offset, mut left) = (self.offset(address), length);
         while left > 0 {
-            let within = offset & (page_size - 1);
-            let length = left.min((page_size - within) as usize);
-            let address = self.pages.addresses[(offset >> shift) as usize] + within;
-            spans.push(Span { address, length });
-            (offset, left) = (offset + length as u64, left - length);
+            let (page, within) = (
+                offset >> page_size.trailing_zeros(),
+                offset & (page_size - 1),
+            );
+            let length = left.min((page_size - within) as u32);
+            let address = self.pages.addresses[page as usize] + within;
+            visit(Span { address, length });
+            (offset, left) = (offset + u64::from(length), left - length);
         }
     }
 }
@@ -162,7 +162,7 @@ impl Denial {
 }
 
 impl Grant {
-    #[inline(always)]
+    #[inline]
     fn check(&self, pd: u32, range: Sge, rights: Rights) -> Result<(), Denial> {
         let room = (range.address.checked_sub(self.address))
             .and_then(|offset| self.length.checked_sub(offset));
@@ -185,13 +185,28 @@ pub(super) fn is_remote(rights: Rights) -> bool {
     rights.intersects(REMOTE)
 }
 
-impl Hca {
-    /// The region behind a range, if its key gives domain `pd` these rights to it.
-    #[inline(always)]
-    pub(super) fn authorize(&self, pd: u32, range: Sge, rights: Rights) -> Result<&Region, Denial> {
+/// The protection domain that a key must belong to, and the rights that it must grant.
+pub(super) type Needs = (u32, Rights);
+
+/// Windows are numbered after regions, so a key names only one of either.
+pub(super) struct Keys {
+    pub(super) regions: Table<Region>,
+    pub(super) windows: Table<Window>,
+}
+
+impl Keys {
+    pub(super) fn new(regions: u32, windows: u32) -> Self {
+        Self {
+            regions: Table::new(ResourceType::MR, 1..=regions),
+            windows: Table::new(ResourceType::MW, regions + 1..=regions + windows),
+        }
+    }
+
+    /// The region behind a range, if its key grants what is needed.
+    #[inline]
+    pub(super) fn authorize(&self, (pd, rights): Needs, range: Sge) -> Result<&Region, Denial> {
         let number = range.key >> 8;
-        let region = if number <= self.offer.regions {
-            let region = self.regions.get(number).ok_or(Denial::UnknownKey)?;
+        let region = if let Some(region) = self.regions.get(number) {
             region.grant.check(pd, range, rights)?;
             region
         } else {
@@ -207,11 +222,11 @@ impl Hca {
     }
 
     /// What [`Self::translate`] would give, if that is one run in the list's first entry.
-    #[inline(always)]
+    #[inline]
     pub(super) fn translate_run(
         &self,
-        pd: u32,
-        (list, rights): (&[Sge], Rights),
+        needs: Needs,
+        list: &[Sge],
         offset: u32,
         length: u32,
     ) -> Option<u64> {
@@ -219,21 +234,21 @@ impl Hca {
         if length == 0 || end > sge.length.into() {
             return None;
         }
-        let region = self.authorize(pd, sge, rights).ok()?;
-        region.run(sge.address + u64::from(offset), length as usize)
+        let region = self.authorize(needs, sge).ok()?;
+        region.run(sge.address + u64::from(offset), length)
     }
 
-    /// Replaces `spans` by the DMA addresses of `length` bytes from `offset` of a scatter list.
+    /// Adds to `spans` the DMA addresses of `length` bytes from `offset` of a scatter list.
     #[inline(never)]
     pub(super) fn translate(
         &self,
-        pd: u32,
-        (list, rights): (&[Sge], Rights),
+        needs: Needs,
+        list: &[Sge],
         mut offset: u32,
         mut length: u32,
-        spans: &mut Spans,
+        spans: &mut Vec<Span>,
     ) -> Result<(), (Denial, Sge)> {
-        spans.clear();
+        let earlier = spans.len();
         for &sge in list {
             if length == 0 {
                 break;
@@ -242,11 +257,17 @@ impl Hca {
                 offset -= sge.length;
                 continue;
             }
-            let region = self
-                .authorize(pd, sge, rights)
-                .map_err(|denial| (denial, sge))?;
+            let region = self.authorize(needs, sge).map_err(|denial| (denial, sge))?;
             let count = length.min(sge.length - offset);
-            region.translate(sge.address + u64::from(offset), count as usize, spans);
+            region.for_each_run(sge.address + u64::from(offset), count, |run| {
+                let continues = |last: &&mut Span| {
+                    last.address.checked_add(last.length.into()) == Some(run.address)
+                };
+                match spans[earlier..].last_mut().filter(continues) {
+                    Some(last) => last.length += run.length,
+                    None => spans.push(run),
+                }
+            });
             (offset, length) = (0, length - count);
         }
         match length {
@@ -288,7 +309,7 @@ impl Hca {
         if region.is_some() {
             let mut needed = Rights::BIND;
             needed.set(Rights::LOCAL_WRITE, rights.intersects(REMOTE_CHANGES));
-            self.authorize(pd, range, needed)
+            self.authorize((pd, needed), range)
                 .map_err(|denial| (denial.rule(), denial.cure()))?;
         }
         self.set_window_region(number, region);

@@ -1,0 +1,304 @@
+//! The link between the ports and the switch: faults, the packets that they hold back, and the capture.
+//!
+//! A batch that none of these concerns passes whole. In any other, the packets that they spare still
+//! travel together.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ehca_qp::{Burst, Header, Kind, Nanos, Packet, wire};
+
+use super::adapters::QpId;
+use super::switch::{Data, Switch, Transit};
+use crate::capture::Capture;
+use crate::fault::{Action, Faults};
+use crate::hca::Unreadable;
+use crate::memory::Unreachable;
+use crate::time::{NEVER, nanos};
+
+/// The most packets held at once: 64 MiB of payload. More are lost.
+const MAX_HELD: usize = 16384;
+/// How long a reordered packet waits for another to overtake it.
+const OVERTAKE_TIME: Nanos = 50_000;
+
+/// A packet that owns its bytes.
+struct Parcel {
+    header: Header,
+    packet: [Burst; 1],
+    bytes: Vec<u8>,
+    sender: Option<QpId>,
+    work_request: Option<u64>,
+    /// It has yet to meet the faults and the capture.
+    is_new: bool,
+}
+
+impl Parcel {
+    fn transit(&self) -> Transit<'_> {
+        Transit {
+            header: &self.header,
+            bursts: &self.packet,
+            data: Data::Bytes(&self.bytes),
+            sender: self.sender,
+            work_request: self.work_request,
+        }
+    }
+}
+
+/// When a parcel is due, and a serial number that keeps ties in order.
+type Ticket = (Nanos, u64);
+
+#[derive(Default)]
+pub(super) struct Link {
+    pub(super) faults: Faults,
+    pub(super) capture: Option<Capture>,
+    held: BTreeMap<Ticket, Parcel>,
+    last_serial: u64,
+    /// The reordered packet that the next of its sender releases.
+    overtaken: Option<(Ticket, Option<QpId>)>,
+    /// The bytes of the packet last captured.
+    wire: Vec<u8>,
+}
+
+fn aim(sender: Option<QpId>) -> Option<(usize, u32)> {
+    sender.map(|id| (id.adapter, id.number))
+}
+
+impl Link {
+    /// Carries a batch to the switch.
+    #[inline]
+    pub(super) fn carry(
+        &mut self,
+        switch: &mut Switch,
+        transit: &Transit,
+    ) -> Result<(), Unreadable> {
+        let may_hit = !self.faults.is_empty()
+            && (self.faults.may_hit(aim(transit.sender)) || self.is_overtaking(transit.sender));
+        match may_hit || self.capture.is_some() {
+            true => self.judge(switch, transit),
+            false => self.deliver(switch, transit),
+        }
+    }
+
+    /// Sends a packet that no adapter made, at the next step.
+    pub(super) fn originate(&mut self, switch: &mut Switch, packet: &Packet, payload: &[u8]) {
+        let (header, packet) = packet.parts();
+        let parcel = Parcel {
+            header,
+            packet: [packet],
+            bytes: payload.to_vec(),
+            sender: None,
+            work_request: None,
+            is_new: true,
+        };
+        self.hold(switch, 0, parcel);
+    }
+
+    /// When the next held packet is due, or [`NEVER`].
+    #[inline]
+    pub(super) fn next_release(&self) -> Nanos {
+        self.held
+            .first_key_value()
+            .map_or(NEVER, |(ticket, _)| ticket.0)
+    }
+
+    /// Sends on the held packet that is due first.
+    pub(super) fn release_next(&mut self, switch: &mut Switch) {
+        if let Some((_, parcel)) = self.held.pop_first() {
+            self.release(switch, &parcel);
+        }
+    }
+
+    fn release(&mut self, switch: &mut Switch, parcel: &Parcel) {
+        // Bytes that a parcel owns can always be read.
+        _ = match parcel.is_new {
+            true => self.judge(switch, &parcel.transit()),
+            false => self.deliver(switch, &parcel.transit()),
+        };
+    }
+
+    fn hold(&mut self, switch: &mut Switch, time: Nanos, parcel: Parcel) -> Option<Ticket> {
+        if self.held.len() == MAX_HELD {
+            switch.lose(&parcel.transit(), "the switch holds too many packets");
+            return None;
+        }
+        self.last_serial += 1;
+        let ticket = (switch.adapters.now + time, self.last_serial);
+        self.held.insert(ticket, parcel);
+        Some(ticket)
+    }
+
+    /// Whether the next packet of `sender` is to overtake one.
+    #[inline]
+    fn is_overtaking(&self, sender: Option<QpId>) -> bool {
+        (self.overtaken)
+            .is_some_and(|(ticket, owner)| owner == sender && self.held.contains_key(&ticket))
+    }
+
+    #[inline]
+    fn deliver(&mut self, switch: &mut Switch, transit: &Transit) -> Result<(), Unreadable> {
+        let outcome = switch.deliver(transit);
+        if !switch.replies.is_empty() {
+            self.take_replies(switch);
+        }
+        outcome
+    }
+
+    #[cold]
+    fn take_replies(&mut self, switch: &mut Switch) {
+        for (packet, mad) in std::mem::take(&mut switch.replies) {
+            self.originate(switch, &packet, &mad);
+        }
+    }
+
+    /// Delivers the bursts of a batch that have these indices.
+    #[inline(never)]
+    fn deliver_range(
+        &mut self,
+        switch: &mut Switch,
+        transit: &Transit,
+        range: std::ops::Range<usize>,
+    ) -> Result<(), Unreadable> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        let delivered = self.deliver(switch, &transit.with(&transit.bursts[range.clone()]));
+        delivered.map_err(|unreadable| Unreadable {
+            burst: range.start + unreadable.burst,
+            ..unreadable
+        })
+    }
+
+    /// Lets the faults judge each packet, in the order of the wire.
+    #[inline(never)]
+    fn judge(&mut self, switch: &mut Switch, transit: &Transit) -> Result<(), Unreadable> {
+        let mut first_waiting = 0;
+        for (index, burst) in transit.bursts.iter().enumerate() {
+            let Some(hit) = self.next_hit(transit.sender, burst, 0) else {
+                continue;
+            };
+            self.deliver_range(switch, transit, first_waiting..index)?;
+            first_waiting = index + 1;
+            (self.take_apart(switch, transit, burst, hit)).map_err(|failure| Unreadable {
+                burst: index,
+                failure,
+            })?;
+        }
+        self.deliver_range(switch, transit, first_waiting..transit.bursts.len())
+    }
+
+    /// The first packet of a burst, from number `start` on, that has to be sent by itself.
+    #[inline]
+    fn next_hit(
+        &mut self,
+        sender: Option<QpId>,
+        burst: &Burst,
+        start: u32,
+    ) -> Option<(u32, Option<Action>)> {
+        let (kind, is_singled_out) = (
+            Kind::of(&burst.body),
+            self.capture.is_some() || self.is_overtaking(sender),
+        );
+        (start..burst.packets)
+            .map(|index| (index, self.faults.on_packet(aim(sender), kind)))
+            .find(|(_, action)| action.is_some() || is_singled_out)
+    }
+
+    /// Sends all of a burst whose first hit is known. It gives the first failure to read its payload.
+    fn take_apart(
+        &mut self,
+        switch: &mut Switch,
+        transit: &Transit,
+        burst: &Burst,
+        first_hit: (u32, Option<Action>),
+    ) -> Result<(), Unreachable> {
+        let (mut start, mut hit, mut outcome) = (0, Some(first_hit), Ok(()));
+        loop {
+            let end = hit.map_or(burst.packets, |(index, _)| index);
+            if start < end {
+                let spared = self.deliver_range(
+                    switch,
+                    &transit.with(&[burst.part(start, end - start)]),
+                    0..1,
+                );
+                outcome = outcome.and(spared.map_err(|unreadable| unreadable.failure));
+            }
+            let Some((index, action)) = hit else {
+                return outcome;
+            };
+            outcome = outcome.and(self.send_single(
+                switch,
+                &transit.with(&[burst.part(index, 1)]),
+                action,
+            ));
+            start = index + 1;
+            hit = self.next_hit(transit.sender, burst, start);
+        }
+    }
+
+    fn send_single(
+        &mut self,
+        switch: &mut Switch,
+        transit: &Transit,
+        action: Option<Action>,
+    ) -> Result<(), Unreachable> {
+        let is_corrupt = action == Some(Action::Corrupt);
+        let is_lost = is_corrupt || action == Some(Action::Drop);
+        if is_lost {
+            let reason = if is_corrupt {
+                "a fault made its CRC wrong"
+            } else {
+                "a fault dropped it"
+            };
+            switch.lose(transit, reason);
+            if self.capture.is_none() {
+                return Ok(());
+            }
+        }
+        let mut parcel = Parcel {
+            header: *transit.header,
+            packet: [transit.bursts[0]],
+            bytes: switch.read_payload(transit)?,
+            sender: transit.sender,
+            work_request: transit.work_request,
+            is_new: false,
+        };
+        (
+            parcel.packet[0].payload.span,
+            parcel.packet[0].payload.offset,
+        ) = (0, 0);
+        if let Some(capture) = &mut self.capture {
+            let packet = Packet::new(&parcel.header, &parcel.packet[0]);
+            wire::encode(&packet, &parcel.bytes, &mut self.wire);
+            // The last byte before the two CRCs.
+            let last = self.wire.len() - 7;
+            self.wire[last] ^= u8::from(is_corrupt);
+            capture.write(Duration::from_nanos(switch.adapters.now), &self.wire);
+        }
+        if !is_lost {
+            self.disturb(switch, parcel, action);
+        }
+        Ok(())
+    }
+
+    /// Holds a packet back, or delivers it and then any that it was to overtake.
+    fn disturb(&mut self, switch: &mut Switch, parcel: Parcel, action: Option<Action>) {
+        let (sender, overtakes) = (parcel.sender, self.is_overtaking(parcel.sender));
+        if let Some(Action::Delay(time)) = action {
+            self.hold(switch, nanos(time), parcel);
+            return;
+        }
+        if action == Some(Action::Reorder) && !overtakes {
+            self.overtaken =
+                (self.hold(switch, OVERTAKE_TIME, parcel)).map(|ticket| (ticket, sender));
+            return;
+        }
+        if action == Some(Action::Duplicate) {
+            self.release(switch, &parcel);
+        }
+        self.release(switch, &parcel);
+        let overtaken = self.overtaken.take_if(|_| overtakes);
+        if let Some(parcel) = overtaken.and_then(|(ticket, _)| self.held.remove(&ticket)) {
+            self.release(switch, &parcel);
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The parts of a subnet together, and its inputs other than a step.
+
+use std::cell::RefCell;
+use std::num::NonZeroUsize;
+
+use ehca_mmio::event::Notification;
+use ehca_qp::{Batch, Nanos, Packet};
+
+use super::adapters::Node;
+use super::link::Link;
+use super::manager;
+use super::switch::Switch;
+use crate::capture::Capture;
+use crate::error::Error;
+use crate::fault::{Action, Fault, FaultId, Faults};
+use crate::hca::Hca;
+use crate::interface::InterruptSink;
+use crate::memory::Memory;
+use crate::memory::tap::Tap;
+use crate::offer::Offer;
+use crate::time::LATEST;
+use crate::trace::{Trace, Tracer};
+
+#[derive(Default)]
+pub(crate) struct Fabric {
+    /// It may change only while no adapter is attached.
+    pub(crate) offer: Offer,
+    /// The most bursts in a batch. Tests lower it, to show that it changes no result.
+    pub(crate) batch_limit: Option<NonZeroUsize>,
+    pub(super) switch: Switch,
+    pub(super) link: Link,
+    /// When the present round began. It gives a turn to each queue pair that was ready then, and may
+    /// span several steps.
+    ///
+    /// A timer fires only after a round that began when it was already due. So however late a step comes,
+    /// a response that is waiting is delivered before its absence counts.
+    pub(super) round: Option<Nanos>,
+    /// Room for the batch in transit, and for the adapters that a poll has changed.
+    pub(super) batch: Batch,
+    pub(super) polled: Vec<(u64, usize)>,
+    /// How many inputs the adapters have had.
+    inputs: u64,
+    /// What each new adapter starts with.
+    strict: bool,
+    tracer: Tracer,
+}
+
+impl Fabric {
+    pub(crate) fn is_unused(&self) -> bool {
+        self.switch.adapters.never_had_any() && self.link.faults.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn now(&self) -> Nanos {
+        self.switch.adapters.now
+    }
+
+    /// Moves the time on, and does none of the work that falls due. It never moves back.
+    #[inline]
+    pub(crate) fn advance_clock(&mut self, now: Nanos) {
+        self.switch.adapters.now = self.now().max(now.min(LATEST));
+    }
+
+    pub(crate) fn free_index(&self) -> Option<usize> {
+        self.switch.adapters.free_index()
+    }
+
+    pub(crate) fn attach(&mut self, index: usize, memory: Memory, sink: Box<dyn InterruptSink>) {
+        let identity = manager::identity(index);
+        let mut hca = Hca::new(index, identity, self.offer, memory);
+        (hca.monitor.strict, hca.monitor.tracer) = (self.strict, self.tracer.clone());
+        self.switch.forwarding.add(index, &identity);
+        self.switch.adapters.insert(index, hca, sink);
+    }
+
+    /// Gives what is left of the adapter, with the embedder's memory and sink in it.
+    pub(crate) fn detach(&mut self, index: usize) -> Option<Box<Node>> {
+        self.with(index, |hca, _| hca.reset());
+        self.switch.forwarding.remove(index);
+        self.switch.adapters.remove(index)
+    }
+
+    /// Calls an adapter that is attached, with the faults that its hypercalls meet.
+    #[inline]
+    pub(crate) fn with<T>(
+        &mut self,
+        index: usize,
+        call: impl FnOnce(&mut Hca, &mut Faults) -> T,
+    ) -> T {
+        self.inputs += 1;
+        self.switch.adapters.call(index, |hca| {
+            hca.set_input(self.inputs);
+            let outcome = call(hca, &mut self.link.faults);
+            for lid in hca.take_departed_ports().into_iter().flatten() {
+                self.switch.administrator.port_left(lid);
+            }
+            outcome
+        })
+    }
+
+    /// Reads what can be read from an adapter without changing it.
+    #[inline]
+    pub(crate) fn adapter(&self, index: usize) -> Option<&Hca> {
+        self.switch.adapters.get(index)
+    }
+
+    pub(crate) fn with_each(&mut self, mut call: impl FnMut(&mut Hca, &mut Faults)) {
+        for index in self.switch.adapters.indices() {
+            if self.adapter(index).is_some() {
+                self.with(index, &mut call);
+            }
+        }
+    }
+
+    pub(crate) fn with_port(
+        &mut self,
+        index: usize,
+        port: u8,
+        call: impl FnOnce(&mut Hca),
+    ) -> Result<(), Error> {
+        self.adapter(index).ok_or(Error::NoAdapter(index))?;
+        matches!(port, 1 | 2)
+            .then(|| self.with(index, |hca, _| call(hca)))
+            .ok_or(Error::NoPort(port))
+    }
+
+    /// Each adapter's tap, with the adapter's index.
+    pub(crate) fn taps(&self) -> impl Iterator<Item = (usize, &RefCell<Tap>)> {
+        (self.switch.adapters.iter())
+            .filter_map(|hca| Some((hca.monitor.index, hca.memory.tap.as_deref()?)))
+    }
+
+    /// Raises the interrupts that are owed.
+    #[inline]
+    pub(crate) fn notify(&mut self) {
+        self.switch.adapters.notify(&mut self.link.faults);
+    }
+
+    pub(crate) fn faults(&self) -> &Faults {
+        &self.link.faults
+    }
+
+    pub(crate) fn inject(&mut self, fault: Fault) -> Result<FaultId, Error> {
+        let action = fault.action;
+        let id = self.link.faults.add(fault)?;
+        if let Action::Notify { code, port, detail } = action {
+            self.with_each(|hca, faults| {
+                if hca.has_notification_queue() && faults.newest_hits(hca.monitor.index) {
+                    hca.notify_port(Notification(code), port, detail);
+                }
+            });
+        }
+        Ok(id)
+    }
+
+    pub(crate) fn clear_faults(&mut self) {
+        self.link.faults.clear();
+        self.with_each(|hca, _| (1..=2).for_each(|port| hca.set_link(port, true)));
+    }
+
+    /// Sends a packet that no adapter made, at the next step.
+    pub(crate) fn originate(&mut self, packet: &Packet, payload: &[u8]) {
+        self.link.originate(&mut self.switch, packet, payload);
+    }
+
+    pub(crate) fn is_strict(&self) -> bool {
+        self.strict
+    }
+
+    pub(crate) fn set_strict(&mut self, strict: bool) {
+        self.strict = strict;
+        self.with_each(|hca, _| hca.monitor.strict = strict);
+    }
+
+    pub(crate) fn trace(&mut self) -> Trace {
+        let trace = self.tracer.follow();
+        let tracer = self.tracer.clone();
+        self.with_each(|hca, _| hca.monitor.tracer = tracer.clone());
+        trace
+    }
+
+    /// Starts or ends a capture, and gives the one before.
+    pub(crate) fn replace_capture(&mut self, capture: Option<Capture>) -> Option<Capture> {
+        std::mem::replace(&mut self.link.capture, capture)
+    }
+}

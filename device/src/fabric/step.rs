@@ -1,0 +1,262 @@
+//! A step: poll the shadow doorbells, give queue pairs their turns, fire timers, and raise interrupts.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use ehca_qp::{Batch, Body, Limit, Nanos, Progress};
+
+use super::adapters::QpId;
+use super::link::Link;
+use super::state::Fabric;
+use super::switch::{Data, Switch, Transit};
+use crate::hca::{Hca, MAX_WATCHED, Unreadable};
+use crate::time::NEVER;
+use crate::trace::{Subject, Traced};
+
+/// How long an idle send queue's shadow is watched before it needs a kick again.
+const WATCH_TIME: Nanos = 2_000_000;
+/// About what a kick costs a guest. Queues that take turns are watched for as long as one kick each
+/// would take, or a driver that had once fallen behind would never stop kicking.
+const KICK_TIME: Nanos = 100_000;
+
+/// What a step leaves to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Step {
+    /// Work is waiting.
+    pub busy: bool,
+    /// A shadow doorbell is being watched, so work can appear with no wake-up.
+    pub polling: bool,
+    /// When a timer may next be due.
+    pub timer: Option<Duration>,
+}
+
+impl Step {
+    /// When to step again on real time, unless [`Subnet::wake_fd`](crate::Subnet::wake_fd) becomes
+    /// readable first.
+    pub fn deadline(&self, now: Duration) -> Option<Duration> {
+        match self.busy || self.polling {
+            true => Some(now),
+            false => self.timer,
+        }
+    }
+}
+
+impl Fabric {
+    /// Does a bounded amount of work at time `now`, and says whether anything has changed.
+    #[inline]
+    pub(crate) fn step(&mut self, now: Nanos) -> bool {
+        self.advance_clock(now);
+        self.switch.adapters.scheduler.spent = 0;
+        let has_changed = self.round.is_some() | self.poll_shadows();
+        self.release_held_packets();
+        while self.has_budget() && self.advance_round() {}
+        self.notify();
+        if self.link.capture.is_some() && !self.outlook(NEVER).busy {
+            self.link
+                .capture
+                .iter_mut()
+                .for_each(|capture| capture.flush());
+        }
+        has_changed || self.has_worked()
+    }
+
+    /// Lets a replay lengthen the last step by one turn, and says whether there was work for it.
+    pub(crate) fn carry_on(&mut self) -> bool {
+        self.switch.adapters.scheduler.spent = 0;
+        self.release_held_packets();
+        while !self.has_worked() && self.advance_round() {}
+        self.notify();
+        self.has_worked()
+    }
+
+    #[inline]
+    pub(crate) fn has_turns(&self) -> bool {
+        self.switch.adapters.scheduler.has_ready() || self.round.is_some()
+    }
+
+    /// Whether the last step gave a turn, released a packet or fired a timer.
+    #[inline]
+    pub(crate) fn has_worked(&self) -> bool {
+        self.switch.adapters.scheduler.spent > 0
+    }
+
+    #[inline]
+    fn has_budget(&self) -> bool {
+        self.switch.adapters.scheduler.spent < self.offer.pace.step as usize
+    }
+
+    /// What is left to do, for a caller that has a deadline of its own, or [`NEVER`].
+    #[inline]
+    pub(crate) fn outlook(&self, deadline: Nanos) -> Step {
+        let scheduler = &self.switch.adapters.scheduler;
+        let timer = (scheduler.next_timer().0)
+            .min(self.link.next_release())
+            .min(deadline);
+        Step {
+            busy: self.has_turns() || timer <= self.now(),
+            polling: scheduler.watched() > 0,
+            timer: (timer != NEVER).then(|| Duration::from_nanos(timer)),
+        }
+    }
+
+    /// Says whether anything has changed.
+    #[inline]
+    fn poll_shadows(&mut self) -> bool {
+        let adapters = &mut self.switch.adapters;
+        let watched = adapters.scheduler.watched().min(MAX_WATCHED);
+        let patience = WATCH_TIME.max(watched as Nanos * KICK_TIME);
+        for place in 0..adapters.scheduler.polled().len() {
+            let index = adapters.scheduler.polled()[place];
+            if let Some(input) = adapters.enter(index).poll_shadows(patience) {
+                self.polled.push((input, index));
+            }
+        }
+        if self.polled.is_empty() {
+            return false;
+        }
+        // Work that one poll finds goes in the order in which the watches began, whatever the adapter.
+        self.polled.sort_unstable();
+        (self.polled.drain(..)).for_each(|(_, index)| adapters.reschedule(index));
+        true
+    }
+
+    #[inline]
+    fn release_held_packets(&mut self) {
+        while self.link.next_release() <= self.now() && self.has_budget() {
+            self.switch.adapters.scheduler.spent += 1;
+            self.link.release_next(&mut self.switch);
+        }
+    }
+
+    /// Gives one turn or fires one timer, and says whether there may be more to do.
+    #[inline]
+    fn advance_round(&mut self) -> bool {
+        let adapters = &mut self.switch.adapters;
+        let began = *self.round.get_or_insert_with(|| {
+            adapters.scheduler.begin_round();
+            adapters.now
+        });
+        let (deadline, owner) = adapters.scheduler.next_timer();
+        if let Some(adapter) = adapters.scheduler.next_in_round() {
+            self.give_turn(adapter);
+        } else if self.link.next_release() <= began {
+            self.release_held_packets();
+        } else if deadline <= began {
+            let has_fired = adapters.call(owner, Hca::fire_timer);
+            adapters.scheduler.spent += usize::from(has_fired);
+        } else {
+            self.round = None;
+            return adapters.scheduler.has_ready() || began < adapters.now;
+        }
+        true
+    }
+
+    /// Lets an adapter's next queue pair send batches, until it has no more or has used up its turn.
+    #[inline(never)]
+    fn give_turn(&mut self, adapter: usize) {
+        let (switch, batch) = (&mut self.switch, &mut self.batch);
+        let turn = self.offer.pace.turn as usize;
+        let end = switch.adapters.scheduler.spent + turn;
+        switch.adapters.scheduler.spent += 1;
+        let hca = switch.adapters.enter(adapter);
+        let number = hca.begin_turn().expect("the adapter is ready");
+        let mut has_work = hca.has_work(number);
+        if hca.coming_turn(0).is_some() {
+            prefetch_coming_turns(switch, adapter);
+        }
+        while has_work && let Some(left) = end.checked_sub(switch.adapters.scheduler.spent) {
+            let limit = Limit {
+                packets: left as u32,
+                bursts: self.batch_limit.map_or(usize::MAX, NonZeroUsize::get),
+            };
+            let spent =
+                match (switch.adapters).call(adapter, |hca| hca.transmit(number, batch, limit)) {
+                    Progress::Idle | Progress::NoPacket => 1,
+                    Progress::Flushed => turn,
+                    Progress::Batch => {
+                        let outcome = send(&mut self.link, switch, batch, QpId { adapter, number });
+                        switch
+                            .adapters
+                            .call(adapter, |hca| hca.sent(number, batch, outcome))
+                            as usize
+                    }
+                };
+            switch.adapters.scheduler.spent += spent;
+            has_work = switch.adapters.enter(adapter).has_work(number);
+        }
+        (switch.adapters).call(adapter, |hca| hca.end_turn(number, has_work));
+    }
+}
+
+/// Puts a batch on its sender's link.
+#[inline]
+fn send(
+    link: &mut Link,
+    switch: &mut Switch,
+    batch: &Batch,
+    sender: QpId,
+) -> Result<(), Unreadable> {
+    let mut transit = Transit {
+        header: &batch.header,
+        bursts: &batch.bursts,
+        data: Data::Spans(&batch.spans),
+        sender: Some(sender),
+        work_request: None,
+    };
+    let hca = switch.adapters.enter(sender.adapter);
+    let is_active = hca.is_active(batch.port);
+    if hca.monitor.is_tracing() {
+        transit.work_request = trace_sending(switch, batch, sender);
+    }
+    if !is_active {
+        switch.lose(&transit, "the sender's port is not active");
+        return Ok(());
+    }
+    link.carry(switch, &transit)
+}
+
+/// Traces a batch, which then has one burst, and gives the request that it belongs to.
+#[cold]
+fn trace_sending(switch: &mut Switch, batch: &Batch, sender: QpId) -> Option<u64> {
+    let (header, burst) = (&batch.header, &batch.bursts[0]);
+    let requester = match burst.body {
+        Body::Request(_) => Some((sender.adapter, sender.number)),
+        Body::Response(_) => {
+            (switch.forwarding.route(header.dlid)).map(|port| (port.adapter, header.destination_qp))
+        }
+    };
+    let work_request = requester.and_then(|(adapter, number)| {
+        switch
+            .adapters
+            .get(adapter)?
+            .transport(number)?
+            .work_request_at(burst.psn)
+    });
+    let monitor = &mut switch.adapters.enter(sender.adapter).monitor;
+    let subject = Subject::new(sender.number, work_request);
+    monitor.trace_packets(subject, (header, &batch.bursts), |packet| Traced::Sent {
+        packet,
+    });
+    work_request
+}
+
+/// Fetches both ends of an adapter's next turns, so that the cache misses of many queue pairs overlap.
+#[inline(never)]
+fn prefetch_coming_turns(switch: &Switch, adapter: usize) -> Option<()> {
+    let hca = switch.adapters.get(adapter)?;
+    let peer_of = |number| {
+        let (lid, peer) = hca.transport(number)?.peer();
+        Some((
+            switch.adapters.get(switch.forwarding.route(lid)?.adapter)?,
+            peer,
+        ))
+    };
+    let next = hca.coming_turn(0)?;
+    hca.prefetch_sends(next);
+    let (far, peer) = peer_of(next)?;
+    far.prefetch_receives(peer);
+    let (far, peer) = peer_of(hca.coming_turn(1)?)?;
+    far.prefetch_qp(peer);
+    Some(())
+}

@@ -1,0 +1,273 @@
+//! The calls by which the subnet moves an adapter's traffic: turns, arriving batches and timers.
+
+use ehca_mmio::bar0::quirks::SOLICIT_ALL;
+use ehca_mmio::control::QpState;
+use ehca_qp::{Batch, Burst, Discard, Header, Limit, Progress, Service};
+
+use super::adapter::Hca;
+use super::quirks;
+use crate::fault::Faults;
+use crate::interface::InterruptSink;
+use crate::memory::{Source, Unreachable};
+use crate::time::NEVER;
+use crate::trace::{Subject, Traced};
+
+const MULTICAST_QP: u32 = 0xff_ffff;
+
+/// Packets that have reached an adapter.
+#[derive(Clone, Copy)]
+pub(crate) struct Delivery<'a> {
+    pub(crate) header: &'a Header,
+    /// There is at least one.
+    pub(crate) bursts: &'a [Burst],
+    pub(crate) source: Source<'a>,
+    /// While tracing, the request that they belong to.
+    pub(crate) work_request: Option<u64>,
+}
+
+/// A batch got no further than this burst, because the sender's memory failed.
+#[derive(Clone, Copy)]
+pub(crate) struct Unreadable {
+    pub(crate) burst: usize,
+    pub(crate) failure: Unreachable,
+}
+
+/// How much of a delivery an adapter has dealt with.
+pub(crate) struct Receipt {
+    pub(crate) bursts: usize,
+    pub(crate) packets: u32,
+    /// Why the payload of the last of those bursts could not be read.
+    pub(crate) unreadable: Option<Unreachable>,
+}
+
+#[inline]
+fn count_packets(bursts: &[Burst]) -> u32 {
+    bursts.iter().fold(0, |sum, burst| sum + burst.packets)
+}
+
+impl Hca {
+    /// Takes the queue pair whose turn it is.
+    #[inline]
+    pub(crate) fn begin_turn(&mut self) -> Option<u32> {
+        self.schedule.ready.pop_front()
+    }
+
+    #[inline]
+    pub(crate) fn has_work(&self, number: u32) -> bool {
+        self.is_running() && self.qps[number].transport.has_work()
+    }
+
+    /// Ends a turn. A queue pair that still has work waits for another.
+    #[inline]
+    pub(crate) fn end_turn(&mut self, number: u32, has_work: bool) {
+        match has_work {
+            true => self.schedule.ready.push_back(number),
+            false => self.qps[number].is_ready = false,
+        }
+    }
+
+    /// Does one piece of the work that a queue pair has, which may be to fill `batch`.
+    #[inline]
+    pub(crate) fn transmit(
+        &mut self,
+        number: u32,
+        batch: &mut Batch,
+        mut limit: Limit,
+    ) -> Progress {
+        // A trace is easier to follow with each message from start to end.
+        if self.monitor.is_tracing() {
+            limit.bursts = 1;
+        }
+        let progress = self.with_transport(number, |transport, host| {
+            transport.transmit(batch, limit, host)
+        });
+        if SOLICIT_ALL.is_set(self.setup.quirks) {
+            (batch.bursts.iter_mut())
+                .for_each(|burst| burst.solicited = burst.consumes_a_receive());
+        }
+        progress
+    }
+
+    /// Finishes a batch that has been delivered or lost, and says how many packets went.
+    #[inline]
+    pub(crate) fn sent(
+        &mut self,
+        number: u32,
+        batch: &Batch,
+        outcome: Result<(), Unreadable>,
+    ) -> u32 {
+        let mut gone = &batch.bursts[..];
+        if let Err(Unreadable { burst, failure }) = outcome {
+            gone = &gone[..=burst];
+            self.monitor.report_dma(number, failure);
+            self.with_transport(number, |transport, host| {
+                transport.unreadable(batch, burst, host)
+            });
+        } else if batch.header.service != Service::Rc {
+            self.with_transport(number, |transport, host| transport.sent(host));
+        }
+        let add = |(packets, bytes), burst: &Burst| {
+            (
+                packets + burst.packets,
+                bytes + u64::from(burst.payload.length),
+            )
+        };
+        let (packets, bytes) = gone.iter().fold((0, 0), add);
+        self.monitor.counters.packets_sent += u64::from(packets);
+        self.monitor.counters.bytes_sent += bytes;
+        packets
+    }
+
+    /// Takes unicast packets that have reached `port`. The caller offers those that are left again.
+    #[inline]
+    pub(crate) fn receive(&mut self, delivery: &Delivery, port: u8) -> Receipt {
+        let (header, index) = (delivery.header, usize::from(port - 1));
+        let gid = &self.ports.addresses[index].gid;
+        if (header.grh.as_ref()).is_some_and(|grh| grh.destination_gid != *gid) {
+            return self.drop_all(delivery, "its destination GID is not the port's");
+        }
+        let number = match header.destination_qp {
+            1 => self.ports.links[index].alias,
+            number => self.qps.get(number).map(|_| number),
+        };
+        match number {
+            Some(number) => self.receive_on(number, delivery, port),
+            None => self.drop_all(delivery, "there is no such queue pair"),
+        }
+    }
+
+    /// Gives one packet to each queue pair of its group. Says how many there are, and why its payload
+    /// could not be read.
+    pub(crate) fn receive_multicast(
+        &mut self,
+        delivery: &Delivery,
+    ) -> (usize, Option<Unreachable>) {
+        let (header, mut count, mut unreadable) = (delivery.header, 0, None);
+        let Some(grh) = header.grh.filter(|_| header.destination_qp == MULTICAST_QP) else {
+            return (0, None);
+        };
+        let group = (grh.destination_gid, header.dlid);
+        while let Some(&number) =
+            (self.ports.groups.get(&group)).and_then(|members| members.get(count))
+        {
+            let port = self.qps[number].transport.port();
+            if self.is_active(port) {
+                unreadable = unreadable.or(self.receive_on(number, delivery, port).unreadable);
+            }
+            count += 1;
+        }
+        (count, unreadable)
+    }
+
+    fn receive_on(&mut self, number: u32, delivery: &Delivery, port: u8) -> Receipt {
+        let Delivery { header, bursts, .. } = *delivery;
+        let (received, unreadable) = self.with_transport_and_source(number, |transport, host| {
+            transport.receive((header, bursts), &delivery.source, port, host)
+        });
+        let packets = count_packets(&bursts[..received.bursts]);
+        self.monitor.counters.packets_received += u64::from(packets);
+        if let Some(discard) = received.discard {
+            let bursts = &bursts[received.bursts - 1..received.bursts];
+            self.count_refusal(
+                number,
+                &Delivery {
+                    bursts,
+                    ..*delivery
+                },
+                port,
+                discard,
+            );
+        }
+        Receipt {
+            bursts: received.bursts,
+            packets,
+            unreadable,
+        }
+    }
+
+    #[cold]
+    fn count_refusal(&mut self, number: u32, refused: &Delivery, port: u8, discard: Discard) {
+        let link = &mut self.ports.links[usize::from(port - 1)];
+        // The counters are 16 bits wide, and stop at the top.
+        let count =
+            |counter: &mut u32| *counter = (*counter + count_packets(refused.bursts)).min(0xffff);
+        let reason = match discard {
+            Discard::BadPkey => {
+                count(&mut link.pkey_violations);
+                "its P_Key does not match"
+            }
+            Discard::BadQkey => {
+                count(&mut link.qkey_violations);
+                "its Q_Key does not match"
+            }
+            Discard::Other(reason) => reason,
+        };
+        let qp = &mut self.qps[number];
+        // What led to the error state says more than the packets that came after.
+        if qp.state() != QpState::ERR || qp.queues.last_refusal.is_none() {
+            qp.queues.last_refusal = Some(reason);
+        }
+        self.count_dropped(Some(number), refused, reason);
+    }
+
+    #[cold]
+    fn drop_all(&mut self, delivery: &Delivery, reason: &'static str) -> Receipt {
+        let packets = count_packets(delivery.bursts);
+        self.monitor.counters.packets_received += u64::from(packets);
+        self.count_dropped(None, delivery, reason);
+        Receipt {
+            bursts: delivery.bursts.len(),
+            packets,
+            unreadable: None,
+        }
+    }
+
+    fn count_dropped(&mut self, qp: Option<u32>, dropped: &Delivery, reason: &'static str) {
+        self.monitor.counters.packets_dropped += u64::from(count_packets(dropped.bursts));
+        let subject = Subject {
+            qp,
+            work_request: dropped.work_request,
+        };
+        let packets = (dropped.header, dropped.bursts);
+        (self.monitor).trace_packets(subject, packets, |packet| Traced::Dropped {
+            packet,
+            reason,
+        });
+    }
+
+    /// Takes the earliest timer, whose deadline has come, and says whether a queue pair still awaited it.
+    pub(crate) fn fire_timer(&mut self) -> bool {
+        let Some((due, number)) = self.schedule.timers.pop() else {
+            return false;
+        };
+        let is_running = self.is_running();
+        let Some(qp) = self.qps.get_mut(number).filter(|qp| qp.timer == due) else {
+            return false;
+        };
+        qp.timer = NEVER;
+        if is_running {
+            if std::mem::take(&mut qp.wakes_on_timer) {
+                quirks::wake_to_flush(self, number, None);
+            }
+            self.with_transport(number, |transport, host| {
+                if transport.deadline() == Some(due) {
+                    transport.expire(host);
+                }
+            });
+        }
+        true
+    }
+
+    /// Ends a step or a call: raises completion events, and then interrupts.
+    pub(crate) fn notify(&mut self, faults: &mut Faults, sink: &mut dyn InterruptSink) {
+        while self.completions.has_unannounced() {
+            let (_, completions, mut guest) = self.queues();
+            if let Err(cq) = completions.announce(&mut guest) {
+                self.fail_users(cq);
+            }
+        }
+        if self.events.owes_interrupts() {
+            self.guest().interrupt(faults, sink);
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Which DMA address is where.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use vm_memory::{GuestAddressSpace, GuestMemoryBackend, MmapRegion};
+
+use super::access::{Unreachable, Why};
+use super::direct::Direct;
+use super::process::Process;
+use crate::error::{Error, require};
+
+/// What stands behind a range of DMA addresses.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Backing {
+    /// Part of a file, which is mapped and closed. If it shrinks, DMA to the range fails.
+    File {
+        /// The file.
+        file: File,
+        /// Where the range starts in it, at a page boundary.
+        offset: u64,
+        /// Whether the adapter may write.
+        writable: bool,
+    },
+    /// A process's memory, reached by `process_vm_readv` and `process_vm_writev`.
+    #[deprecated(note = "it lets safe code write anywhere in the process; call `Backing::process`")]
+    Process {
+        /// The process. If it is this one, the guest can write anywhere in the range, safe Rust or not.
+        pid: i32,
+        /// Where the range starts in it.
+        address: u64,
+    },
+    /// A process's memory, reached through its `/proc/PID/mem`.
+    ProcessFile {
+        /// That file, open to read and write.
+        file: File,
+        /// Where the range starts in the process.
+        address: u64,
+    },
+    /// Writable memory that this process has mapped already, and that cannot shrink.
+    #[doc(hidden)]
+    Mapped(Arc<MmapRegion>),
+    /// Memory that the VMM has not shared. DMA to it fails with a message that says so.
+    Absent,
+}
+
+impl Backing {
+    /// The memory of process `pid` from `address`, reached by `process_vm_readv` and `process_vm_writev`.
+    ///
+    /// # Safety
+    /// Until the range is unmapped, the adapter reads and writes whatever part of it the guest points it
+    /// at. If the process is this one, no Rust reference may forbid those accesses.
+    pub unsafe fn process(pid: i32, address: u64) -> Self {
+        #[expect(deprecated, reason = "only making it in safe code is")]
+        Self::Process { pid, address }
+    }
+}
+
+pub(super) enum Place {
+    Direct(Direct),
+    Process(Process),
+    Absent,
+}
+
+pub(super) struct Map {
+    pub(super) first: u64,
+    last: u64,
+    pub(super) place: Place,
+}
+
+/// Gives the ranges that a VMM's address space has now.
+type Survey = Box<dyn Fn() -> Vec<Map> + Send>;
+
+#[derive(Default)]
+pub(super) struct Maps {
+    /// By ascending address, and disjoint.
+    maps: Vec<Map>,
+    /// The index of the direct map that was last found. It is only a guess.
+    recent: Cell<usize>,
+    /// What turns a DMA address in that map into a host address. It serves only for prefetching.
+    recent_bias: Cell<usize>,
+    survey: Option<Survey>,
+}
+
+impl Maps {
+    pub(super) fn of_address_space<S>(space: S) -> Self
+    where
+        S: GuestAddressSpace + Send + 'static,
+        S::M: GuestMemoryBackend,
+        S::T: Send,
+    {
+        let survey = move || {
+            let map = |(first, direct): (u64, Direct)| {
+                Some(Map {
+                    first,
+                    last: first.checked_add(direct.size().checked_sub(1)?)?,
+                    place: Place::Direct(direct),
+                })
+            };
+            let regions = Direct::of_regions(&space.memory());
+            let mut maps: Vec<_> = regions.into_iter().filter_map(map).collect();
+            maps.sort_by_key(|map| map.first);
+            maps
+        };
+        Self {
+            maps: survey(),
+            survey: Some(Box::new(survey)),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn refresh(&mut self) {
+        if let Some(survey) = &self.survey {
+            self.maps = survey();
+        }
+    }
+
+    /// The last address of a range to map or unmap, and the maps that it touches.
+    fn overlapping(&self, first: u64, size: u64) -> Result<(u64, Range<usize>), Error> {
+        require(
+            self.survey.is_none(),
+            "the adapter uses a VMM's address space, and has no maps",
+        )?;
+        let last = size.checked_sub(1).and_then(|rest| first.checked_add(rest));
+        let last =
+            last.ok_or_else(|| Error::Invalid("the range is empty or wraps around".into()))?;
+        let start = self.maps.partition_point(|map| map.last < first);
+        Ok((
+            last,
+            start..self.maps.partition_point(|map| map.first <= last),
+        ))
+    }
+
+    pub(super) fn map(&mut self, first: u64, size: u64, backing: Backing) -> Result<(), Error> {
+        let (last, touched) = self.overlapping(first, size)?;
+        require(touched.is_empty(), "the range overlaps one that is mapped")?;
+        let place = match backing {
+            Backing::File {
+                file,
+                offset,
+                writable,
+            } => Place::Direct(Direct::of_file(&file, offset, size, writable)?),
+            #[expect(deprecated, reason = "only making it in safe code is")]
+            Backing::Process { pid, address } => {
+                Place::Process(Process::by_pid(pid, address, size)?)
+            }
+            Backing::ProcessFile { file, address } => {
+                Place::Process(Process::by_file(file, address, size)?)
+            }
+            Backing::Mapped(region) => Place::Direct(Direct::of_mapped(region, size)?),
+            Backing::Absent => Place::Absent,
+        };
+        let map = Map { first, last, place };
+        self.maps.insert(touched.start, map);
+        Ok(())
+    }
+
+    pub(super) fn unmap(&mut self, first: u64, size: u64) -> Result<(), Error> {
+        let (last, touched) = self.overlapping(first, size)?;
+        let is_whole = |map: &Map| first <= map.first && map.last <= last;
+        let are_whole = self.maps[touched.clone()].iter().all(is_whole);
+        require(are_whole, "the range covers only part of a map")?;
+        self.maps.drain(touched);
+        Ok(())
+    }
+
+    pub(super) fn unmap_all(&mut self) {
+        if self.survey.is_none() {
+            self.maps.clear();
+        }
+    }
+
+    /// The map that holds `address`, and how many of the `length` bytes from there are in it.
+    #[inline]
+    pub(super) fn find(&self, address: u64, length: usize) -> Result<(&Map, usize), Unreachable> {
+        let index = self.maps.partition_point(|map| map.last < address);
+        let map = self.maps.get(index).filter(|map| map.first <= address);
+        let map = map.ok_or(Why::Unmapped.at(address))?;
+        if let Place::Direct(direct) = &map.place {
+            self.recent.set(index);
+            (self.recent_bias).set(direct.host_address().wrapping_sub(map.first as usize));
+        }
+        let room = (map.last - address).saturating_add(1);
+        Ok((map, room.min(length as u64) as usize))
+    }
+
+    /// The direct map that was last found, and the offset that `address` would have in it.
+    #[inline]
+    pub(super) fn recent(&self, address: u64) -> Option<(&Direct, u64)> {
+        let map = self.maps.get(self.recent.get())?;
+        match &map.place {
+            Place::Direct(direct) => Some((direct, address.wrapping_sub(map.first))),
+            Place::Process(_) | Place::Absent => None,
+        }
+    }
+
+    /// Where `address` is in our address space, if it is in the recent map. Otherwise it is nonsense.
+    #[inline]
+    pub(super) fn guess_host_address(&self, address: u64) -> usize {
+        (address as usize).wrapping_add(self.recent_bias.get())
+    }
+
+    /// Visits each map of a range, with the offset in the map and the part of the range.
+    #[inline]
+    pub(super) fn walk(
+        &self,
+        address: u64,
+        length: usize,
+        mut visit: impl FnMut(&Map, u64, Range<usize>) -> Result<(), Why>,
+    ) -> Result<(), Unreachable> {
+        let mut done = 0;
+        while done < length {
+            let next = (address.checked_add(done as u64)).ok_or(Why::Unmapped.at(address))?;
+            let (map, count) = self.find(next, length - done)?;
+            visit(map, next - map.first, done..done + count).map_err(|why| why.at(next))?;
+            done += count;
+        }
+        Ok(())
+    }
+}

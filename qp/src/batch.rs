@@ -1,0 +1,244 @@
+//! The unit of work: consecutive packets of one queue pair that travel together.
+//!
+//! A [`Batch`] has one [`Header`], which all of its packets share, and a [`Burst`] for each message or
+//! part of one. The payloads stay in the sender's memory, and the batch only says where they are.
+
+use crate::{Grh, Psn, Sge, Syndrome, Transport};
+
+/// The transport service of a packet, with the header that only that service has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Service {
+    /// Reliable connected.
+    #[default]
+    Rc,
+    /// Unreliable connected.
+    Uc,
+    /// Unreliable datagram, with its DETH.
+    Ud {
+        /// The Q_Key that the receiver must have.
+        qkey: u32,
+        /// The sender's number.
+        source_qp: u32,
+    },
+}
+
+impl Service {
+    /// The service without its header.
+    #[inline]
+    pub fn transport(self) -> Transport {
+        match self {
+            Self::Rc => Transport::Rc,
+            Self::Uc => Transport::Uc,
+            Self::Ud { .. } => Transport::Ud,
+        }
+    }
+}
+
+/// Where the packets of a batch go: the LRH, the GRH, and the fields of the BTH that stay the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs, reason = "InfiniBand's own names")]
+pub struct Header {
+    pub slid: u16,
+    pub dlid: u16,
+    pub service_level: u8,
+    pub grh: Option<Grh>,
+    pub service: Service,
+    /// The MigReq bit.
+    pub migrated: bool,
+    pub pkey: u16,
+    pub destination_qp: u32,
+}
+
+/// What an atomic request does to its 8 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "InfiniBand's own names")]
+pub enum Atomic {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd { add: u64 },
+}
+
+/// What a requester asks for. Only the end of a message has immediate data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "InfiniBand's own names")]
+pub enum Request {
+    Send {
+        immediate: Option<u32>,
+    },
+    /// The target counts only in the message's first packet.
+    Write {
+        target: Sge,
+        immediate: Option<u32>,
+    },
+    Read {
+        source: Sge,
+    },
+    Atomic {
+        address: u64,
+        key: u32,
+        operation: Atomic,
+    },
+}
+
+/// What a response brings beside its AETH.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// Nothing: it is an ACK or a NAK.
+    Acknowledge,
+    /// The data of a read, as its payload.
+    Read,
+    /// The result of an atomic.
+    Atomic {
+        /// What the 8 bytes held.
+        original: u64,
+    },
+}
+
+/// What a responder sends back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "InfiniBand's own names")]
+pub struct Response {
+    pub answer: Answer,
+    pub syndrome: Syndrome,
+    pub msn: u32,
+}
+
+/// A packet's opcode, apart from its place in the message, with its extended headers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body {
+    /// For the responder.
+    Request(Request),
+    /// For the requester.
+    Response(Response),
+}
+
+/// A run of DMA addresses. It does not wrap around.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs, reason = "described above")]
+pub struct Span {
+    pub address: u64,
+    pub length: u32,
+}
+
+/// `length` bytes, which start `offset` bytes into a batch's spans from number `span` on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs, reason = "described above")]
+pub struct Payload {
+    pub span: u32,
+    pub offset: u32,
+    pub length: u32,
+}
+
+/// One or more consecutive packets of one message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Burst {
+    /// What they do.
+    pub body: Body,
+    /// What they carry.
+    pub payload: Payload,
+    /// The first one's sequence number.
+    pub psn: Psn,
+    /// How many they are.
+    pub packets: u32,
+    /// The payload of each but the last.
+    pub mtu: u32,
+    /// They start their message.
+    pub first: bool,
+    /// They end their message.
+    pub last: bool,
+    /// The last one's solicited-event bit.
+    pub solicited: bool,
+    /// The last one's AckReq bit.
+    pub ack_request: bool,
+}
+
+impl Burst {
+    /// A message of one packet with no payload.
+    #[inline]
+    pub fn only(psn: Psn, body: Body) -> Self {
+        Self {
+            body,
+            payload: Payload::default(),
+            psn,
+            packets: 1,
+            mtu: 0,
+            first: true,
+            last: true,
+            solicited: false,
+            ack_request: false,
+        }
+    }
+
+    /// `count` of the packets, from number `start` on.
+    pub fn part(&self, start: u32, count: u32) -> Self {
+        let skipped = start * self.mtu;
+        let mut part = Self {
+            psn: self.psn + start,
+            packets: count,
+            first: self.first && start == 0,
+            ..*self
+        };
+        part.payload.offset += skipped;
+        part.payload.length -= skipped;
+        if start + count < self.packets {
+            part.payload.length = count * self.mtu;
+            (part.last, part.solicited, part.ack_request) = (false, false, false);
+            if let Body::Request(Request::Send { immediate } | Request::Write { immediate, .. }) =
+                &mut part.body
+            {
+                *immediate = None;
+            }
+        }
+        part
+    }
+
+    /// Each packet by itself.
+    pub fn singles(&self) -> impl Iterator<Item = Self> {
+        (0..self.packets).map(|index| self.part(index, 1))
+    }
+
+    /// Whether it ends a message that completes a receive.
+    #[inline]
+    pub fn consumes_a_receive(&self) -> bool {
+        match self.body {
+            Body::Request(Request::Send { .. }) => self.last,
+            Body::Request(Request::Write { immediate, .. }) => immediate.is_some(),
+            Body::Request(Request::Read { .. } | Request::Atomic { .. }) | Body::Response(_) => {
+                false
+            }
+        }
+    }
+}
+
+/// Where a batch must end. It has one burst whatever this says.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    /// No burst is added once it has more packets than this.
+    pub packets: u32,
+    /// The most bursts.
+    pub bursts: usize,
+}
+
+/// What one call of [`QueuePair::transmit`](crate::QueuePair::transmit) sends. It is meant to be used
+/// again, so that its lists are allocated only once.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// What all of its packets share.
+    pub header: Header,
+    /// Its packets, in order.
+    pub bursts: Vec<Burst>,
+    /// Where the payloads are in the sender's memory.
+    pub spans: Vec<Span>,
+    /// The port that it leaves by.
+    pub port: u8,
+    /// One past the highest PSN that its sender had sent before it.
+    pub(crate) earlier_high_psn: Psn,
+}
+
+impl Batch {
+    #[inline]
+    pub(crate) fn restart(&mut self, port: u8) {
+        self.bursts.clear();
+        self.spans.clear();
+        self.port = port;
+    }
+}

@@ -1,0 +1,8 @@
+//! Work queue entries. Each is copied from its ring, and only the copy is checked and used.
+
+mod list;
+mod receive;
+mod send;
+
+pub(crate) use receive::{NoReceive, Receive};
+pub(crate) use send::{SendCopy, SendEntry, Work, fetches};

@@ -1,0 +1,208 @@
+//! Send entries. One is copied and checked again when the transport returns to it from another.
+
+use ehca_mmio::completion::Status;
+use ehca_mmio::work::{
+    AddressVector, Bind, Header, Operation, Remote, SGE_OFFSET, UD_SGE_OFFSET, WorkFlags, WqeFlags,
+};
+
+use super::list::{Head, SGE_SIZE, ScatterList};
+use crate::{Atomic, Config, Host, MAX_MESSAGE, MAX_MTU, Request, Sge, Transport};
+
+/// A rule that a send entry breaks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Malformed {
+    InlineTooLong,
+    ListTooLong,
+    MessageTooLong,
+    Operation,
+    InlineFetch,
+    AtomicLength,
+    DatagramTooLong,
+}
+
+impl Malformed {
+    /// The status that the entry completes with, and the rule in words.
+    pub(crate) fn describe(self) -> (Status, &'static str) {
+        let (length, operation) = (Status::LOCAL_LENGTH, Status::LOCAL_OPERATION);
+        match self {
+            Self::InlineTooLong => (length, "inline data must fit in the entry"),
+            Self::ListTooLong => (operation, "nr_of_data_seg must fit in the entry"),
+            Self::MessageTooLong => (length, "a message is at most 2 GiB"),
+            Self::Operation => (operation, "optype must be an operation of this transport"),
+            Self::InlineFetch => (operation, "only sends and writes may be inline"),
+            Self::AtomicLength => (length, "an atomic's scatter list must cover 8 bytes"),
+            Self::DatagramTooLong => (length, "a datagram must fit in the port's MTU"),
+        }
+    }
+}
+
+/// What a send entry asks for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Work {
+    /// A message to a peer.
+    Request(Request),
+    /// A window bind, whose arguments [`SendCopy::bind`] gives.
+    Bind,
+    Malformed(Malformed),
+}
+
+/// What a checked send entry says.
+#[derive(Clone, Copy)]
+pub(crate) struct SendEntry {
+    pub(crate) id: u64,
+    pub(crate) operation: Operation,
+    pub(crate) flags: WorkFlags,
+    /// IBM's driver has marked it to complete without being carried out.
+    pub(crate) is_purged: bool,
+    pub(crate) work: Work,
+    /// The bytes that it sends or fetches.
+    pub(crate) length: u32,
+    /// The DMA address of its data, if that stands in place of the scatter list.
+    pub(crate) inline: Option<u64>,
+}
+
+/// The copy of the send entry that was last read.
+#[derive(Clone, Debug)]
+pub(crate) struct SendCopy {
+    number: Option<u64>,
+    head: Head,
+    pub(crate) list: ScatterList,
+}
+
+impl SendCopy {
+    pub(crate) fn new(sges: usize) -> Self {
+        Self {
+            number: None,
+            head: Head::new(),
+            list: ScatterList::with_capacity(sges),
+        }
+    }
+
+    /// Has the next [`Self::read`] go to the ring, whichever entry it is for.
+    pub(crate) fn forget(&mut self) {
+        self.number = None;
+    }
+
+    /// Makes this a copy of the entry with this number, unless it is one, and checks it.
+    #[inline(always)]
+    pub(crate) fn read<H: Host>(
+        &mut self,
+        number: u64,
+        config: &Config,
+        host: &H,
+    ) -> Result<SendEntry, H::Error> {
+        let address = host.send_address(number);
+        let is_new = self.number.take() != Some(number);
+        if is_new {
+            self.head.read(address, host)?;
+        }
+        let header = *self.header();
+        let mut entry = SendEntry {
+            id: header.work_request_id.get(),
+            operation: Operation(header.optype),
+            flags: WorkFlags::from_bits_retain(header.wr_flag),
+            is_purged: header.wqef & WqeFlags::PURGE.bits() != 0,
+            work: Work::Bind,
+            length: 0,
+            inline: None,
+        };
+        let start = match config.transport {
+            Transport::Ud => UD_SGE_OFFSET,
+            Transport::Rc | Transport::Uc => SGE_OFFSET,
+        };
+        let room = SGE_OFFSET + config.send_sges * SGE_SIZE - start;
+        let count = usize::from(header.nr_of_data_seg);
+        let measured = if entry.operation == Operation::BIND_MW {
+            Ok(())
+        } else if entry.flags.contains(WorkFlags::INLINE) {
+            (entry.inline, entry.length) =
+                (Some(address + start as u64), header.resync_psn_sqp.get());
+            require(entry.length as usize <= room, Malformed::InlineTooLong)
+        } else if count > room / SGE_SIZE {
+            Err(Malformed::ListTooLong)
+        } else {
+            let total = match is_new {
+                true => self.list.read((&self.head, address), start, count, host)?,
+                false => self.list.total(),
+            };
+            entry.length = total as u32;
+            require(total <= MAX_MESSAGE.into(), Malformed::MessageTooLong)
+        };
+        let decoded = measured.and_then(|()| self.decode(&entry, config.transport));
+        (entry.work, self.number) = (decoded.unwrap_or_else(Work::Malformed), Some(number));
+        Ok(entry)
+    }
+
+    #[inline(always)]
+    fn decode(&self, entry: &SendEntry, transport: Transport) -> Result<Work, Malformed> {
+        let remote: &Remote = self.head.at(Remote::LAYOUT.base);
+        let (address, key) = (remote.remote_virtual_address.get(), remote.rkey.get());
+        let range = Sge {
+            address,
+            key,
+            length: entry.length,
+        };
+        let immediate = (entry.flags.contains(WorkFlags::IMMEDIATE))
+            .then(|| self.header().immediate_data.get());
+        let atomic = |operation| {
+            require(entry.inline.is_none(), Malformed::InlineFetch)?;
+            require(entry.length == 8, Malformed::AtomicLength)?;
+            Ok(Request::Atomic {
+                address,
+                key,
+                operation,
+            })
+        };
+        let (first, second) = (remote.atomic_1st_op_dma_len, remote.atomic_2nd_op);
+        let request = match (entry.operation, transport) {
+            (Operation::SEND, Transport::Ud) if entry.length > MAX_MTU => {
+                return Err(Malformed::DatagramTooLong);
+            }
+            (Operation::SEND, _) => Request::Send { immediate },
+            (Operation::RDMA_WRITE, Transport::Rc | Transport::Uc) => Request::Write {
+                target: range,
+                immediate,
+            },
+            (Operation::BIND_MW, Transport::Rc | Transport::Uc) => return Ok(Work::Bind),
+            (Operation::RDMA_READ, Transport::Rc) => {
+                require(entry.inline.is_none(), Malformed::InlineFetch)?;
+                Request::Read { source: range }
+            }
+            (Operation::COMP_SWAP, Transport::Rc) => atomic(Atomic::CompareSwap {
+                compare: first.get(),
+                swap: second.get(),
+            })?,
+            (Operation::FETCH_ADD, Transport::Rc) => atomic(Atomic::FetchAdd { add: first.get() })?,
+            // The guest may have written any byte.
+            _ => return Err(Malformed::Operation),
+        };
+        Ok(Work::Request(request))
+    }
+
+    #[inline]
+    pub(crate) fn header(&self) -> &Header {
+        self.head.at(0)
+    }
+
+    pub(crate) fn address_vector(&self) -> &AddressVector {
+        self.head.at(AddressVector::LAYOUT.base)
+    }
+
+    pub(crate) fn bind(&self) -> &Bind {
+        self.head.at(Bind::LAYOUT.base)
+    }
+}
+
+#[inline]
+fn require(holds: bool, otherwise: Malformed) -> Result<(), Malformed> {
+    holds.then_some(()).ok_or(otherwise)
+}
+
+/// Whether the operation brings data back, so that only its own response can complete it.
+#[inline]
+pub(crate) fn fetches(operation: Operation) -> bool {
+    matches!(
+        operation,
+        Operation::RDMA_READ | Operation::COMP_SWAP | Operation::FETCH_ADD
+    )
+}
