@@ -206,7 +206,10 @@ fn guest_command_refuses_bad_input_before_downloading() {
     let empty = tempfile::tempdir().unwrap();
     let dir = empty.path().to_str().unwrap();
     for (args, message) in [
-        (&["--kernel", "5.10", "--", "true"][..], "6.1 and 6.12"),
+        (
+            &["--kernel", "5.10", "--", "true"][..],
+            "6.1, 6.12 and newest",
+        ),
         (
             &["--share", "/no/such/folder", "--", "true"],
             "cannot share",

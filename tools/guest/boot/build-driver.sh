@@ -9,8 +9,7 @@ unset MAKEFLAGS
 
 # Compiled as one file, the module reads the kernel's headers once and takes a tenth of the time.
 (cd usr/src/ehca/module && printf '#include "%s"\n' ./*.c >../all.c && mv ../all.c .)
-# The kernel's build tools need libelf, which the host may lack.
-LD_LIBRARY_PATH=$kernel/$libraries make -C usr/src/ehca CC=gcc ib_ehca-y=all.o \
+make -C usr/src/ehca CC="$kernel/compiler/cc" ib_ehca-y=all.o \
 	KDIR="$kernel/usr/src/linux-headers-$release" CONFIG_DEBUG_INFO= CONFIG_DEBUG_INFO_BTF_MODULES=
 install -D -m 644 -t "$modules/updates" usr/src/ehca/module/ib_ehca.ko
 rm usr/src/ehca/module/all.c

@@ -18,7 +18,7 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = sources![
     "Makefile" "dkms.conf" "bin/ehca-benchmark" "bin/ehca-up"
     "include/ehca.h" "include/ehca_abi.h" "include/ehca_rings.h"
-    "module/Kbuild" "module/cq.c" "module/device.c" "module/events.c" "module/hypercall.c"
+    "module/Kbuild" "module/compat.h" "module/cq.c" "module/device.c" "module/events.c" "module/hypercall.c"
     "module/ib_ehca.h" "module/main.c" "module/memory.c" "module/post.c" "module/qp.c"
     "module/qp_attr.c" "module/queue.c"
     "provider/Makefile" "provider/config.h" "provider/context.c" "provider/cq.c"
@@ -37,6 +37,7 @@ path = "lib.rs"
 ibverbs-sys = "=0.3.2"
 [workspace]
 "#;
+const HEADER_PARTS: &str = "CMakeLists.txt buildlib ccan kernel-headers libibverbs util";
 
 /// The driver, ready to be laid over the image that it was built for.
 #[derive(Clone, Debug)]
@@ -45,12 +46,14 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Builds the module and the provider with the host's compiler, unless the cache has them.
+    /// Builds the module and the provider, unless the cache has them.
     pub fn build(image: &Image, progress: Progress) -> Result<Self> {
         let cache = &image.cache;
-        let headers = cache.entry("headers", (HEADER_MANIFEST, ROOT_SUITE), |tree| {
-            fetch_headers(cache, tree, progress)
-        })?;
+        let headers = cache.entry(
+            "headers",
+            (HEADER_MANIFEST, HEADER_PARTS, ROOT_SUITE),
+            |tree| fetch_headers(cache, tree, progress),
+        )?;
         let recipe = (SOURCES, BUILD, &image.kernel, &image.root);
         let tree = cache.entry("driver", recipe, |tree| {
             progress(&format!("Building the driver for Linux {}", image.release));
@@ -79,8 +82,7 @@ fn fetch_headers(cache: &Cache, tree: &Path, progress: Progress) -> Result<()> {
         .ok_or_else(|| Error::Invalid("cargo did not fetch ibverbs-sys".into()))?;
     let copy = tree.join("rdma-core");
     std::fs::create_dir(&copy).at(&copy)?;
-    let parts = ["buildlib", "ccan", "kernel-headers", "libibverbs", "util"];
-    let parts = parts.map(|part| source.join(part));
+    let parts = HEADER_PARTS.split(' ').map(|part| source.join(part));
     run(Command::new("cp").arg("-R").args(parts).arg(copy)).map(drop)
 }
 

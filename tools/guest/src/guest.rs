@@ -73,6 +73,12 @@ impl Builder {
         self
     }
 
+    /// Puts the adapters behind an emulated Intel IOMMU, which the guest's kernel uses.
+    pub fn iommu(mut self, iommu: bool) -> Self {
+        self.machine.iommu = iommu;
+        self
+    }
+
     /// Numbers the guest among those of a subnet; 0 unless set. Its host name is `guestN`.
     pub fn number(mut self, number: u8) -> Self {
         self.number = number;
@@ -116,6 +122,7 @@ impl Builder {
     fn layers(&self) -> String {
         let driver = self.driver.iter().map(|driver| &driver.tree);
         let trees = driver.chain([&self.image.kernel, &self.image.root]);
+        let trees = trees.chain(&self.image.additions);
         let names = trees.filter_map(|tree| tree.file_name());
         let paths: Vec<_> = names
             .map(|name| format!("/cache/{}", name.display()))
@@ -230,6 +237,7 @@ impl Guest {
             machine: Machine {
                 cpus: 1,
                 memory_mib: 1024,
+                iommu: false,
                 adapters: Vec::new(),
                 shares: Vec::new(),
             },

@@ -32,6 +32,7 @@ const ROOT_PACKAGES: &[&str] = &[
     "sed",
 ];
 const FINISH_ROOT: &str = include_str!("../boot/finish-root.sh");
+const FINISH_COMPILER: &str = include_str!("../boot/finish-compiler.sh");
 const UNPACK_KERNEL: &str = include_str!("../boot/unpack-kernel.sh");
 const INIT: &str = include_str!("../boot/init.sh");
 
@@ -44,6 +45,8 @@ pub enum Kernel {
     V6_1,
     /// Linux 6.12, from Debian 12's backports.
     V6_12,
+    /// The kernel that Debian 13's backports held when the cache was filled.
+    Newest,
 }
 
 impl Kernel {
@@ -51,6 +54,7 @@ impl Kernel {
         match self {
             Self::V6_1 => ROOT_SUITE,
             Self::V6_12 => "bookworm-backports",
+            Self::Newest => "trixie-backports",
         }
     }
 }
@@ -62,7 +66,10 @@ impl std::str::FromStr for Kernel {
         match text {
             "6.1" => Ok(Self::V6_1),
             "6.12" => Ok(Self::V6_12),
-            _ => Err(Error::Invalid("the kernels are 6.1 and 6.12".into())),
+            "newest" => Ok(Self::Newest),
+            _ => Err(Error::Invalid(
+                "the kernels are 6.1, 6.12 and newest".into(),
+            )),
         }
     }
 }
@@ -73,7 +80,9 @@ pub struct Image {
     pub(crate) cache: Cache,
     pub(crate) qemu: PathBuf,
     pub(crate) root: PathBuf,
-    /// `vmlinuz`, `initramfs`, `lib/modules` and the headers under `usr/src`.
+    /// Trees of added packages, to be laid under `root`.
+    pub(crate) additions: Vec<PathBuf>,
+    /// `vmlinuz`, `initramfs`, `lib/modules`, the headers under `usr/src`, and `compiler/cc`.
     pub(crate) kernel: PathBuf,
     /// What `uname -r` prints.
     pub(crate) release: String,
@@ -82,8 +91,9 @@ pub struct Image {
 impl Image {
     /// Downloads and unpacks whatever the cache lacks.
     ///
-    /// The cache is `$EHCA_CACHE`, or `~/.cache/ehca`. The mirror is `$EHCA_DEBIAN_MIRROR`, or the
-    /// one in the machine's apt sources.
+    /// The cache is `$EHCA_CACHE`, or `~/.cache/ehca`. Each suite comes from the first mirror in
+    /// `$EHCA_DEBIAN_MIRROR` that has it. Without that, the mirror is the one in the machine's apt
+    /// sources or Debian's own, and then Debian's archive of old suites.
     pub fn prepare(kernel: Kernel, progress: Progress) -> Result<Self> {
         if std::env::consts::ARCH != "x86_64" {
             return Err(Error::Invalid("guests need an x86-64 host".into()));
@@ -101,9 +111,25 @@ impl Image {
             progress("Setting up the guest's programs");
             finish_root(tree)
         })?;
-        let kernel = cache.entry("kernel", (kernel, UNPACK_KERNEL, INIT), |tree| {
+        let recipe = (kernel, UNPACK_KERNEL, FINISH_COMPILER, INIT, &cache.folder);
+        let kernel = cache.entry("kernel", recipe, |tree| {
             let archive = Archive::open(&cache, kernel.suite(), progress)?;
-            unpack_kernel(&archive, &root, tree, progress)
+            let debian = kernel.suite().trim_end_matches("-backports");
+            let compiler = cache.entry("compiler", (debian, FINISH_COMPILER), |tree| {
+                archive.install("the kernel's compiler", &["gcc", "libelf1"], tree)?;
+                run(script(FINISH_COMPILER).current_dir(tree)).map(drop)
+            })?;
+            let release = extract_kernel(&archive, tree)?;
+            progress("Indexing the kernel's modules");
+            write(tree.join("release"), &release)?;
+            write(tree.join("initramfs.d/init"), INIT)?;
+            let mut unpack = script(UNPACK_KERNEL);
+            run(unpack
+                .arg(&root)
+                .arg(compiler)
+                .arg(release)
+                .current_dir(tree))
+            .map(drop)
         })?;
         let release = kernel.join("release");
         let release = fs::read_to_string(&release).at(&release)?;
@@ -111,9 +137,39 @@ impl Image {
             cache,
             qemu,
             root,
+            additions: Vec::new(),
             kernel,
             release,
         })
+    }
+
+    /// Adds packages of Debian 12, with all that they depend on. Their files are unpacked, but
+    /// their install scripts are not run.
+    pub fn with_packages(mut self, names: &[impl AsRef<str>], progress: Progress) -> Result<Self> {
+        let mut names: Vec<_> = names.iter().map(AsRef::as_ref).collect();
+        if let Some(name) = names.iter().find(|name| !is_package_name(name)) {
+            return Err(Error::Invalid(format!(
+                "{name:?} is not the name of a Debian package"
+            )));
+        }
+        if names.is_empty() {
+            return Ok(self);
+        }
+        names.sort_unstable();
+        names.dedup();
+        // Debian's policy gives every package a folder or a link here.
+        let present = |name: &str| {
+            let entry = self.root.join("usr/share/doc").join(name);
+            entry.symlink_metadata().is_ok()
+        };
+        let tree = self.cache.entry("packages", (&names, &self.root), |tree| {
+            let archive = Archive::open(&self.cache, ROOT_SUITE, progress)?;
+            archive.install_except("the added packages", &names, tree, present)
+        })?;
+        if !self.additions.contains(&tree) {
+            self.additions.push(tree);
+        }
+        Ok(self)
     }
 
     /// The kernel's release, as `uname -r` prints it.
@@ -137,19 +193,53 @@ fn finish_root(tree: &Path) -> Result<()> {
     run(python.current_dir(tree)).map(drop)
 }
 
-fn unpack_kernel(archive: &Archive, root: &Path, tree: &Path, progress: Progress) -> Result<()> {
-    let headers = archive.dependencies("linux-headers-amd64", "linux-headers-")?;
-    let release = headers[0].trim_start_matches("linux-headers-");
-    let mut packages = archive.dependencies(&headers[0], "linux-headers-")?;
-    packages.extend(archive.dependencies(&headers[0], "linux-kbuild-")?);
-    packages.extend([headers[0].clone(), "libelf1".into()]);
-    for package in packages {
-        archive.extract(&package, tree)?;
+/// apt would take anything else for an option, a pattern, a file or a removal.
+fn is_package_name(name: &str) -> bool {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    name.starts_with(plain)
+        && !name.ends_with('-')
+        && name.chars().all(|c| plain(c) || "+-.".contains(c))
+}
+
+/// Unpacks the suite's current kernel with its modules and headers, and returns its release.
+fn extract_kernel(archive: &Archive, tree: &Path) -> Result<String> {
+    let headers = archive.dependencies("linux-headers-amd64", &["linux-headers-"])?;
+    let missing = || Error::Invalid("linux-headers-amd64 names no kernel".into());
+    let headers = headers.first().ok_or_else(missing)?;
+    let release = headers.trim_start_matches("linux-headers-");
+    let image = format!("linux-image-{release}");
+    // Newer kernels come in several packages.
+    let parts = ["base", "binary", "modules"].map(|part| format!("linux-{part}-{release}"));
+    let mut packages = archive.dependencies(&image, &parts.each_ref().map(String::as_str))?;
+    packages.extend(archive.dependencies(headers, &["linux-headers-", "linux-kbuild-"])?);
+    for package in packages.iter().chain([headers, &image]) {
+        archive.extract(package, tree)?;
     }
-    let image = archive.download(&format!("linux-image-{release}"))?;
-    progress("Unpacking the kernel");
-    write(tree.join("release"), release)?;
-    write(tree.join("initramfs.d/init"), INIT)?;
-    let mut unpack = script(UNPACK_KERNEL);
-    run(unpack.arg(image).arg(root).arg(release).current_dir(tree)).map(drop)
+    Ok(release.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_package_name;
+
+    #[test]
+    fn only_a_plain_name_reaches_apt() {
+        assert!(
+            ["fio", "g++", "python3.11", "0ad", "nvme-cli"]
+                .into_iter()
+                .all(is_package_name)
+        );
+        for name in [
+            "",
+            "-oDir=/",
+            "bash-",
+            "./a.deb",
+            "fio/sid",
+            "?essential",
+            "a b",
+            "Fio",
+        ] {
+            assert!(!is_package_name(name), "{name}");
+        }
+    }
 }

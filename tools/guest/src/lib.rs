@@ -27,6 +27,7 @@ mod error;
 mod guest;
 mod image;
 mod job;
+mod mirror;
 mod qemu;
 mod tool;
 

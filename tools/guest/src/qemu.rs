@@ -13,6 +13,7 @@ use crate::tool::unpacked;
 pub(crate) struct Machine {
     pub(crate) cpus: u32,
     pub(crate) memory_mib: u32,
+    pub(crate) iommu: bool,
     pub(crate) adapters: Vec<PathBuf>,
     pub(crate) shares: Vec<Share>,
 }
@@ -56,7 +57,13 @@ pub(crate) fn command(image: &Image, machine: &Machine, control: &Path) -> Comma
     option("-display", "none");
     option("-kernel", &image.kernel.join("vmlinuz").to_string_lossy());
     option("-initrd", &image.kernel.join("initramfs").to_string_lossy());
-    option("-append", KERNEL_ARGUMENTS);
+    let mut arguments = KERNEL_ARGUMENTS.to_owned();
+    if machine.iommu {
+        // Only in caching mode does the guest report new mappings, which QEMU must pass on.
+        option("-device", "intel-iommu,caching-mode=on");
+        arguments += " intel_iommu=on";
+    }
+    option("-append", &arguments);
 
     let dir = escape(control);
     option(

@@ -3,9 +3,10 @@
 
 #include "ib_ehca.h"
 
-static int ehca_cq_create(struct ib_cq *ibcq, const struct ib_cq_init_attr *attr,
-			  struct ib_udata *udata)
+static int ehca_create_cq(struct ib_cq *ibcq, const struct ib_cq_init_attr *attr,
+			  ehca_cq_caller *caller)
 {
+	struct ib_udata *udata = ehca_cq_udata(caller);
 	struct ehca_dev *dev = to_ehca(dev, ibcq->device);
 	struct ehca_cq *cq = to_ehca(cq, ibcq);
 	struct ehca_queue_info info = {};
@@ -47,16 +48,6 @@ erase:
 	xa_erase_irq(&dev->cqs.objects, cq->token);
 	return err;
 }
-
-#if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 11, 0)
-static int ehca_create_cq(struct ib_cq *ibcq, const struct ib_cq_init_attr *attr,
-			  struct uverbs_attr_bundle *attrs)
-{
-	return ehca_cq_create(ibcq, attr, attrs ? &attrs->driver_udata : NULL);
-}
-#else
-#define ehca_create_cq ehca_cq_create
-#endif
 
 static int ehca_destroy_cq(struct ib_cq *ibcq, struct ib_udata *udata)
 {

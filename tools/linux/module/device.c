@@ -183,6 +183,22 @@ static void ehca_get_dev_fw_str(struct ib_device *ibdev, char *text)
 	snprintf(text, IB_FW_VERSION_NAME_MAX, "%llu.0.0", ibdev->attrs.fw_ver >> 32);
 }
 
+/* ibstat shows these two. */
+static ssize_t hca_type_show(struct device *device, struct device_attribute *attr, char *text)
+{
+	return sysfs_emit(text, "eHCA\n");
+}
+static DEVICE_ATTR_RO(hca_type);
+
+static ssize_t hw_rev_show(struct device *device, struct device_attribute *attr, char *text)
+{
+	return sysfs_emit(text, "%#x\n", container_of(device, struct ib_device, dev)->attrs.hw_ver);
+}
+static DEVICE_ATTR_RO(hw_rev);
+
+static struct attribute *ehca_attributes[] = { &dev_attr_hca_type.attr, &dev_attr_hw_rev.attr, NULL };
+static const struct attribute_group ehca_attribute_group = { .attrs = ehca_attributes };
+
 static int ehca_alloc_ucontext(struct ib_ucontext *context, struct ib_udata *udata)
 {
 	return READ_ONCE(to_ehca(dev, context->device)->failed) ? -EIO : 0;
@@ -259,6 +275,7 @@ const struct ib_device_ops ehca_device_ops = {
 	/* Linux has no id for this driver. The provider matches on the PCI id. */
 	.driver_id = RDMA_DRIVER_UNKNOWN,
 	.uverbs_abi_ver = EHCA_UVERBS_ABI_VERSION,
+	.device_group = &ehca_attribute_group,
 
 	.alloc_pd = ehca_alloc_pd,
 	.alloc_ucontext = ehca_alloc_ucontext,

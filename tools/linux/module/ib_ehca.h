@@ -12,10 +12,11 @@
 #include <linux/io-64-nonatomic-lo-hi.h>
 #include <linux/kref.h>
 #include <linux/pci.h>
-#include <linux/version.h>
 #include <linux/xarray.h>
 #include <rdma/ib_verbs.h>
 #include <rdma/uverbs_ioctl.h>
+
+#include "compat.h"
 
 #define VERB(name) IB_##name
 #define verb(name) ib_##name

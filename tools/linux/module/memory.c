@@ -85,8 +85,7 @@ static int ehca_register_umem(struct ehca_dev *dev, struct ehca_mr *mr)
 	return -EINVAL;
 }
 
-static struct ib_mr *ehca_reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u64 iova,
-				      int access, struct ib_udata *udata)
+static struct ib_mr *ehca_pin_region(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access)
 {
 	struct ib_umem *umem;
 	struct ehca_mr *mr;
@@ -97,7 +96,7 @@ static struct ib_mr *ehca_reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u
 	if (offset_in_page(start ^ iova))
 		return ERR_PTR(-EINVAL);
 
-	umem = ib_umem_get(pd->device, start, length, access);
+	umem = ib_umem_get_va(pd->device, start, length, access);
 	if (IS_ERR(umem))
 		return ERR_CAST(umem);
 	mr = ehca_mr_create(pd, iova, length, access, EHCA_PAGE_SIZE_SIZE_4K);
@@ -110,10 +109,16 @@ static struct ib_mr *ehca_reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u
 	mr->ib.length = length;
 	err = ehca_register_umem(to_ehca(dev, pd->device), mr);
 	if (err) {
-		ehca_dereg_mr(&mr->ib, udata);
+		ehca_dereg_mr(&mr->ib, NULL);
 		return ERR_PTR(err);
 	}
 	return &mr->ib;
+}
+
+static struct ib_mr *ehca_reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u64 iova,
+				      int access, EHCA_DMAH_PARAMETER struct ib_udata *udata)
+{
+	return ehca_pin_region(pd, start, length, iova, access);
 }
 
 /* Keeps the keys if the pinned pages will do. Otherwise the core frees the old region. */
@@ -131,11 +136,10 @@ static struct ib_mr *ehca_rereg_user_mr(struct ib_mr *ibmr, int flags, u64 start
 	if (access & ~EHCA_ACCESS_FLAGS)
 		return ERR_PTR(-EOPNOTSUPP);
 	if (flags & IB_MR_REREG_TRANS)
-		return ehca_reg_user_mr(pd, start, length, iova, access, udata);
+		return ehca_pin_region(pd, start, length, iova, access);
 	/* Pages that were pinned for reading may be shared with a file or another process. */
 	if (ib_access_writable(access) && !old->umem->writable)
-		return ehca_reg_user_mr(pd, old->umem->address, old->umem->length, ibmr->iova,
-					access, udata);
+		return ehca_pin_region(pd, old->umem->address, old->umem->length, ibmr->iova, access);
 
 	err = ehca_call(to_ehca(dev, pd->device), EHCA_H_REREGISTER_PMR, old->handle, ibmr->iova,
 			old->umem->length,

@@ -45,8 +45,11 @@ int ehca_buffer_alloc(struct ehca_dev *dev, struct ehca_buffer *buffer, unsigned
 		}
 		buffer->pages[buffer->count] = page;
 		buffer->dma[buffer->count++] = dma;
-		/* A ring behind a bounce buffer would never be seen to change. */
-		if (dma_need_sync(device, dma))
+		/*
+		 * A ring behind a bounce buffer would never be seen to change. An IOMMU
+		 * may ask for syncs too, but it never bounces a whole page.
+		 */
+		if (!device_iommu_mapped(device) && dma_need_sync(device, dma))
 			goto fail;
 	}
 

@@ -182,8 +182,9 @@ static struct verbs_context *ehca_alloc_context(struct ibv_device *device, int f
 		return NULL;
 	/* Pages of the table that hold no queue pair are never touched. */
 	context->qps = calloc(EHCA_QP_NUMBERS, sizeof(*context->qps));
-	if (!context->qps || ibv_cmd_get_context(&context->verbs, &command, sizeof(command),
-						 &response, sizeof(response))) {
+	if (!context->qps ||
+	    ibv_cmd_get_context(&context->verbs, &command, sizeof(command) NULL_SINCE_57, &response,
+				sizeof(response))) {
 		ehca_free_context(&context->verbs.context);
 		return NULL;
 	}

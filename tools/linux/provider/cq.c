@@ -137,8 +137,8 @@ static struct ibv_cq_ex *ehca_create_cq_ex(struct ibv_context *context,
 	cq = calloc(1, sizeof(*cq));
 	if (!cq)
 		return NULL;
-	err = ibv_cmd_create_cq_ex(context, attr, &cq->verbs, &command, sizeof(command),
-				   &response.verbs, sizeof(response), 0);
+	err = ibv_cmd_create_cq_ex(context, attr NULL_SINCE_59, &cq->verbs, &command,
+				   sizeof(command), &response.verbs, sizeof(response), 0);
 	if (err)
 		return ehca_made(cq, err);
 

@@ -38,6 +38,23 @@
 
 #include "ehca_rings.h"
 
+/* An optional argument that libibverbs' commands have taken since private ABI 57, 59 or 64. */
+#if IBVERBS_PABI_VERSION >= 57
+#define NULL_SINCE_57 , NULL
+#else
+#define NULL_SINCE_57
+#endif
+#if IBVERBS_PABI_VERSION >= 59
+#define NULL_SINCE_59 , NULL
+#else
+#define NULL_SINCE_59
+#endif
+#if IBVERBS_PABI_VERSION >= 64
+#define NULL_SINCE_64 , NULL
+#else
+#define NULL_SINCE_64
+#endif
+
 /* The device's queue pair numbers are below this. */
 #define EHCA_QP_NUMBERS 65536
 

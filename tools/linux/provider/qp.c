@@ -66,7 +66,7 @@ static struct ibv_qp *ehca_create_qp_ex(struct ibv_context *context,
 	if (!qp)
 		return NULL;
 	err = ibv_cmd_create_qp_ex2(context, &qp->verbs, attr, &command, sizeof(command),
-				    &response.verbs, sizeof(response));
+				    &response.verbs, sizeof(response) NULL_SINCE_64);
 	if (err)
 		return ehca_made(qp, err);
 

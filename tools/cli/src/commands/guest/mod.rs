@@ -25,6 +25,7 @@ const SCRIPT_LIMIT: usize = 1 << 20;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   ehca guest -- ibv_devinfo
+  ehca guest --package nvme-cli -- nvme version
   ehca guest --guests 2                 shells; Ctrl-] goes to the next guest
   ehca guest --guests 2 --share . < test.sh")]
 pub(crate) struct Args {
@@ -37,9 +38,15 @@ pub(crate) struct Args {
     /// The number of the first guest. Guest N takes DIR/hcaN.sock.
     #[arg(long, default_value_t = 0, requires = "dir", value_parser = value_parser!(u8).range(..=223))]
     first: u8,
-    /// Debian's 6.1 or 6.12.
+    /// Debian's 6.1 or 6.12, or `newest` for the one in Debian 13's backports.
     #[arg(long, default_value = "6.1")]
     kernel: Kernel,
+    /// Adds a package of Debian 12 and all that it depends on. Install scripts are not run.
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    package: Vec<String>,
+    /// Puts the adapter behind an emulated Intel IOMMU.
+    #[arg(long, hide = true)]
+    iommu: bool,
     /// Processors in each guest.
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=64))]
     cpus: u32,
@@ -146,8 +153,9 @@ fn socket(dir: &Path, number: u8) -> Result<PathBuf> {
 
 /// What all the guests have in common.
 fn describe(args: &Args, shares: &[PathBuf], progress: &dyn Fn(&str)) -> Result<Builder> {
-    let image = Image::prepare(args.kernel, progress)?;
+    let image = Image::prepare(args.kernel, progress)?.with_packages(&args.package, progress)?;
     let mut builder = Guest::builder(&image)
+        .iommu(args.iommu)
         .cpus(args.cpus)
         .memory_mib(args.memory);
     if !args.no_driver {
