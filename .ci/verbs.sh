@@ -13,4 +13,17 @@ fi
 
 shellcheck tools/verbs/benchmark.sh
 cargo test --workspace --lib -- --ignored abi::layout_test
-cargo test --workspace --test host_verbs -- --ignored --skip guest:: --test-threads 1
+
+# The guests have a check of their own, and `current` needs programs that Debian does not have.
+skips=(--skip guest:: --skip current::)
+as_tested=(setpriv --reuid 65534 --regid 65534 --clear-groups)
+if ((EUID != 0)); then
+    echo "Skipping the tests that need root."
+    skips+=(--skip process::root::)
+    as_tested=()
+fi
+if ! "${as_tested[@]}" unshare -Urnpf --mount-proc true; then
+    echo "Skipping the tests that need user namespaces."
+    skips+=(--skip process::namespaces::)
+fi
+cargo test --workspace --test host_verbs -- --ignored "${skips[@]}" --test-threads 1

@@ -8,13 +8,12 @@ use super::access::{Why, tail_length};
 use crate::Error;
 use crate::error::require;
 
-enum Door {
-    Pid(i32),
-    File(File),
-}
-
+/// It has a number, a memory file, or both.
 pub(super) struct Process {
-    door: Door,
+    /// The fast way. Linux checks the right to use it at each call, against the main thread.
+    pid: Option<i32>,
+    /// It goes on working when the process changes user or ends its main thread.
+    file: Option<File>,
     start: u64,
 }
 
@@ -35,37 +34,64 @@ fn whole(moved: io::Result<usize>, length: usize) -> Result<(), Why> {
     }
 }
 
+/// There is none if `/proc` numbers processes as another namespace does.
+fn memory_file(pid: i32) -> Option<File> {
+    let own = std::fs::read_link("/proc/self").ok()?;
+    let is_ours = own.as_os_str() == std::process::id().to_string().as_str();
+    let open = || {
+        File::options()
+            .read(true)
+            .write(true)
+            .open(format!("/proc/{pid}/mem"))
+    };
+    is_ours.then(open)?.ok()
+}
+
 impl Process {
     pub(super) fn by_pid(pid: i32, start: u64, size: u64) -> Result<Self, Error> {
-        Self::new(Door::Pid(pid), start, size)
+        Self::new(Some(pid), memory_file(pid), start, size)
     }
 
     pub(super) fn by_file(file: File, start: u64, size: u64) -> Result<Self, Error> {
-        Self::new(Door::File(file), start, size)
+        Self::new(None, Some(file), start, size)
     }
 
-    fn new(door: Door, start: u64, size: u64) -> Result<Self, Error> {
+    fn new(pid: Option<i32>, file: Option<File>, start: u64, size: u64) -> Result<Self, Error> {
         require(
             start.checked_add(size).is_some(),
             "the range wraps around in the process",
         )?;
-        Ok(Self { door, start })
+        Ok(Self { pid, file, start })
+    }
+
+    /// `moved` is the outcome by the process's number, if it has one.
+    fn or_by_file(
+        &self,
+        moved: Option<isize>,
+        by_file: impl FnOnce(&File) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let error = match moved.map(usize::try_from) {
+            Some(Ok(moved)) => return Ok(moved),
+            Some(Err(_)) => io::Error::last_os_error(),
+            None => io::Error::from_raw_os_error(libc::EPERM),
+        };
+        match (error.raw_os_error(), &self.file) {
+            (Some(libc::EPERM | libc::ESRCH), Some(file)) => by_file(file),
+            _ => Err(error),
+        }
     }
 
     pub(super) fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Why> {
         let (address, length) = (self.start + offset, into.len());
-        let moved = match &self.door {
-            Door::File(file) => file.read_at(into, address),
-            Door::Pid(pid) => {
-                let local = vector(into.as_mut_ptr().expose_provenance() as u64, length);
-                // SAFETY: the kernel writes only to `into`, and checks the remote range itself.
-                let moved = unsafe {
-                    libc::process_vm_readv(*pid, &local, 1, &vector(address, length), 1, 0)
-                };
-                moved.try_into().map_err(|_| io::Error::last_os_error())
-            }
-        };
-        whole(moved, length)
+        let local = vector(into.as_mut_ptr().expose_provenance() as u64, length);
+        // SAFETY: the kernel writes only to `into`, and checks the remote range itself.
+        let moved = self.pid.map(|pid| unsafe {
+            libc::process_vm_readv(pid, &local, 1, &vector(address, length), 1, 0)
+        });
+        whole(
+            self.or_by_file(moved, |file| file.read_at(into, address)),
+            length,
+        )
     }
 
     pub(super) fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Why> {
@@ -73,18 +99,13 @@ impl Process {
         // The kernel copies one vector after the other, so the end lands last.
         let (body, tail) = bytes.split_at(bytes.len() - tail_length(address, bytes.len()));
         let parts = [IoSlice::new(body), IoSlice::new(tail)];
-        let moved = match &self.door {
-            Door::File(file) => rustix::io::pwritev(file, &parts, address).map_err(Into::into),
-            Door::Pid(pid) => {
-                let remote = vector(address, bytes.len());
-                // SAFETY: `IoSlice` has the layout of `iovec`. The kernel checks the remote range, which
-                // whoever made the map has given over to the adapter.
-                let moved = unsafe {
-                    libc::process_vm_writev(*pid, parts.as_ptr().cast(), 2, &remote, 1, 0)
-                };
-                moved.try_into().map_err(|_| io::Error::last_os_error())
-            }
-        };
-        whole(moved, bytes.len())
+        let remote = vector(address, bytes.len());
+        // SAFETY: `IoSlice` has the layout of `iovec`. The kernel checks the remote range, which
+        // whoever made the map has given over to the adapter.
+        let moved = self.pid.map(|pid| unsafe {
+            libc::process_vm_writev(pid, parts.as_ptr().cast(), 2, &remote, 1, 0)
+        });
+        let by_file = |file: &File| Ok(rustix::io::pwritev(file, &parts, address)?);
+        whole(self.or_by_file(moved, by_file), bytes.len())
     }
 }

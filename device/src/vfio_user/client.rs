@@ -337,7 +337,7 @@ fn open_own_memory() -> io::Result<File> {
         File::options()
             .read(true)
             .write(true)
-            .open("/proc/self/mem")
+            .open("/proc/thread-self/mem")
     };
     // SAFETY: it only reads the auxiliary vector.
     let at_start = |entry| unsafe { libc::getauxval(entry) };

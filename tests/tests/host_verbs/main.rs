@@ -1,11 +1,13 @@
 //! `ehca exec`, and stock verbs programs under it.
 //!
 //! The ignored tests need the packages in `.ci/verbs.packages`, and `guest` needs a guest image too.
+//! `current` needs newer programs than Debian's.
 
 mod cm;
 mod cm_guest;
 mod command;
 mod compiler;
+mod current;
 mod guest;
 mod loading;
 mod process;
@@ -13,3 +15,4 @@ mod sandbox;
 mod scenarios;
 mod stock;
 mod sysfs;
+mod ucx;

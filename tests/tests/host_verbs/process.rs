@@ -44,9 +44,12 @@ fn the_thread_sanitizer_reports_only_the_programs_own_races() {
     assert!(!output.contains("libehca_verbs"), "{output}");
 }
 
+const AT_ONCE: &str = "for i in $(seq 16); do ./scenario open_or_name_the_errno & done; wait";
+const IN_TURN: &str = "for i in $(seq 16); do ./scenario open_or_name_the_errno >$i.out &
+    until grep -s outcome $i.out; do sleep 0.02; done; done; wait";
+
 /// Gives the output of 16 processes that try to be on the subnet together.
-fn crowd(limit: &str) -> String {
-    let script = "for i in $(seq 16); do ./scenario open_or_name_the_errno & done; wait";
+fn crowd(limit: &str, script: &str) -> String {
     let sandbox = sandbox();
     let running = sandbox.limited(limit, &["exec", "sh", "-c", script]);
     eventually(|| running.output().matches("outcome: ").count() == 16);
@@ -57,23 +60,25 @@ fn crowd(limit: &str) -> String {
 #[test]
 #[ignore = "needs a C compiler and libibverbs-dev"]
 fn a_server_with_few_descriptors_serves_some_and_names_the_limit_to_the_rest() {
-    let output = crowd("-n 64");
-    let [joined, refused] =
-        ["outcome: joined", "outcome: EMFILE"].map(|it| output.matches(it).count());
-    assert!(
-        joined >= 4 && refused > 0 && joined + refused == 16,
-        "{output}"
-    );
-    let message =
-        "this process or the subnet's server has reached its limit on open files (ulimit -n)";
-    assert_eq!(output.matches(message).count(), refused, "{output}");
+    // Processes that arrive at once can each take a part of what one needs.
+    for (script, least_joined) in [(IN_TURN, 8), (AT_ONCE, 0)] {
+        let output = crowd("-n 64", script);
+        let count = |text| output.matches(text).count();
+        let (joined, refused) = (count("outcome: joined"), count("outcome: EMFILE"));
+        assert!(
+            joined >= least_joined && refused > 0 && joined + refused == 16,
+            "{output}"
+        );
+        let message = "or the subnet's server has reached its limit on open files (ulimit -n)";
+        assert_eq!(count(message), refused, "{output}");
+    }
 }
 
 #[test]
 #[ignore = "needs a C compiler and libibverbs-dev"]
 fn small_limits_on_memory_and_file_size_are_enough() {
     for limit in ["-v 1000000", "-f 50000"] {
-        let output = crowd(limit);
+        let output = crowd(limit, AT_ONCE);
         assert_eq!(output.matches("outcome: joined").count(), 16, "{output}");
     }
 }
@@ -122,6 +127,29 @@ mod namespaces {
 
     #[test]
     #[ignore = "needs user namespaces, a C compiler and libibverbs-dev"]
+    fn the_library_is_loaded_where_no_temporary_directory_allows_execution() {
+        let script = format!(
+            "mount -t tmpfs -o noexec none /tmp && mount -t tmpfs -o noexec none /dev/shm &&
+            TMPDIR=/tmp ./ehca exec --require-traffic sh -c 'echo $LD_PRELOAD; {LIFE}'"
+        );
+        let output = sandbox().check(&[
+            "env",
+            "-u",
+            "LD_PRELOAD",
+            "unshare",
+            "-Urm",
+            "sh",
+            "-c",
+            &script,
+        ]);
+        assert!(
+            output.starts_with("/proc/") && output.ends_with("passed\n"),
+            "{output}"
+        );
+    }
+
+    #[test]
+    #[ignore = "needs user namespaces, a C compiler and libibverbs-dev"]
     fn a_program_in_its_own_namespaces_has_the_device() {
         for options in ["-Ur", "-Ur -pf --mount-proc", "-Urn"] {
             let script = format!("unshare {options} {LIFE}");
@@ -148,6 +176,10 @@ mod root {
         ] {
             assert_eq!(sandbox.check_traffic(&["sh", "-c", program]), "passed\n");
             assert_eq!(sandbox.join(program).finish().1, "passed\n");
+            // As in a container, where root cannot reach another user's memory.
+            let script = format!("setpriv --bounding-set -sys_ptrace ./ehca exec {program}");
+            let output = sandbox.check(&["env", "-u", "LD_PRELOAD", "sh", "-c", &script]);
+            assert_eq!(output, "passed\n");
         }
     }
 

@@ -65,6 +65,8 @@ scenarios! {
     a_busy_thread_can_be_cancelled,
     only_a_verb_that_waits_is_a_cancellation_point,
     signals_interrupt_no_verb_that_does_not_wait,
+    the_main_thread_can_end_first,
+    registered_memory_stays_reachable_when_access_is_forbidden,
     the_smallest_stack_is_enough,
     a_protected_page_inside_a_region_is_refused,
     a_region_needs_a_matching_iova_and_coherent_rights,

@@ -8,7 +8,7 @@ use crate::sandbox::{Sandbox, await_listener, eventually, listener};
 const RETRY_EXCEEDED: &str = "Failed status 12";
 
 /// Runs a server and its client as two processes, and checks that both succeed and `sign` is printed.
-fn pair(sandbox: &Sandbox, program: &str, sign: &str) {
+pub(crate) fn pair(sandbox: &Sandbox, program: &str, sign: &str) {
     let port = listener().1;
     let (both, listening) = (format!("{program} -p {port}"), await_listener(port));
     let script = format!("{both} & {listening}; {both} 127.0.0.1 && wait $!");

@@ -1,7 +1,8 @@
 //! Saying why a work request failed, in the terms of the program's author.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use ehca_driver::Remote;
 use ehca_driver::device::{AdapterStatus, QpStatus, Status, control};
 use log::Level;
 
@@ -67,6 +68,24 @@ pub(crate) fn failed_completion(adapter: &Adapter, wc: ibv_wc) {
         level,
         "wr_id {id:#x} on QP {qp} failed with {status}{finding}. {advice}"
     );
+}
+
+/// What UCX 1.22 reads for a strong fence on any adapter but Mellanox's. The key is its own mark for
+/// "no key". It then waits for ever without polling, so no completion would explain it.
+pub(crate) const UCX_FLUSH: Remote = Remote {
+    address: 0,
+    key: 0xff,
+};
+
+#[cold]
+pub(crate) fn ucx_flush() {
+    static IS_EXPLAINED: AtomicBool = AtomicBool::new(false);
+    if !IS_EXPLAINED.swap(true, Ordering::Relaxed) {
+        log::warn!(
+            "a read of address 0 with rkey 0xff is about to fail. If this is UCX, \
+             its strong fence needs a Mellanox adapter: set UCX_FENCE_MODE=weak"
+        );
+    }
 }
 
 /// What the subnet saw, if this process may ask it.

@@ -207,6 +207,33 @@ void carry_on_after_dropping_root(void)
 	exchange(&parents[0], &parents[1]);
 }
 
+static void *outlive_main_thread(void *main_thread)
+{
+	enum { LARGE = 64 << 20 };
+
+	CHECK(!pthread_join((pthread_t)main_thread, NULL) && !usleep(50000));
+	exchange(&parents[0], &parents[1]);
+	CHECK(ibv_reg_mr(parents[0].pd, malloc(LARGE), LARGE, ALL_ACCESS));
+	puts("passed");
+	exit(0);
+}
+
+void the_main_thread_can_end_first(void)
+{
+	pthread_t thread;
+
+	make_pair(&parents[0], &parents[1], IBV_QPT_RC);
+	CHECK(!pthread_create(&thread, NULL, outlive_main_thread, (void *)pthread_self()));
+	pthread_exit(NULL);
+}
+
+void registered_memory_stays_reachable_when_access_is_forbidden(void)
+{
+	make_pair(&parents[0], &parents[1], IBV_QPT_RC);
+	CHECK(!prctl(PR_SET_DUMPABLE, 0));
+	exchange(&parents[0], &parents[1]);
+}
+
 /* It holds its adapter until the file `go` appears. */
 void open_or_name_the_errno(void)
 {

@@ -46,7 +46,7 @@ pub(super) fn check(start: *mut c_void, length: usize, is_written: bool) -> Resu
     // Linux has had that advice since 5.14.
     let can_populate = populate(pages.start..pages.start).is_ok();
     if !can_populate || pages.len() > MOST_TO_POPULATE {
-        match std::fs::read("/proc/self/maps") {
+        match std::fs::read("/proc/thread-self/maps") {
             Ok(maps) => check_mappings(&String::from_utf8_lossy(&maps), pages.clone(), is_written)?,
             Err(_) if can_populate => return populate(pages),
             Err(error) => return Err(error.into()),
@@ -62,7 +62,7 @@ pub(super) fn check(start: *mut c_void, length: usize, is_written: bool) -> Resu
     populate(pages)
 }
 
-/// `maps` is the text of `/proc/self/maps`, whose lines ascend.
+/// `maps` is the text of `/proc/thread-self/maps`, whose lines ascend.
 fn check_mappings(maps: &str, mut unchecked: Range<usize>, is_written: bool) -> Result<()> {
     let parse = |line: &str| {
         let (start, rest) = line.split_once('-')?;

@@ -8,6 +8,7 @@ use ehca_driver::{Address, Data, ReceiveBatch, Remote, SendBatch, Sge, Transport
 use super::{Pair, Qp};
 use crate::abi::*;
 use crate::error::{Error, Result, quick_errno, require};
+use crate::explain;
 
 /// A send request apart from its data, from either way of posting.
 pub(super) struct Request<A> {
@@ -45,7 +46,12 @@ impl Pair {
                 Work::datagram(data, address.borrow(), *qp, *qkey)
             }
             (IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM, _) => Work::write(data, remote),
-            (IBV_WR_RDMA_READ, _) => Work::read(data, remote),
+            (IBV_WR_RDMA_READ, _) => {
+                if remote == explain::UCX_FLUSH {
+                    explain::ucx_flush();
+                }
+                Work::read(data, remote)
+            }
             (IBV_WR_ATOMIC_FETCH_AND_ADD, _) => Work::fetch_add(data, remote, operand),
             (IBV_WR_ATOMIC_CMP_AND_SWP, _) => {
                 Work::compare_swap(data, remote, operand, request.swap)
