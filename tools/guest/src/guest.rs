@@ -79,6 +79,18 @@ impl Builder {
         self
     }
 
+    /// Adds words to the end of the kernel's command line.
+    pub fn kernel_argument(mut self, words: impl Into<String>) -> Self {
+        self.machine.kernel_arguments.push(words.into());
+        self
+    }
+
+    /// Adds one argument to the end of QEMU's command line.
+    pub fn qemu_argument(mut self, argument: impl Into<String>) -> Self {
+        self.machine.qemu_arguments.push(argument.into());
+        self
+    }
+
     /// Numbers the guest among those of a subnet; 0 unless set. Its host name is `guestN`.
     pub fn number(mut self, number: u8) -> Self {
         self.number = number;
@@ -238,6 +250,8 @@ impl Guest {
                 cpus: 1,
                 memory_mib: 1024,
                 iommu: false,
+                kernel_arguments: Vec::new(),
+                qemu_arguments: Vec::new(),
                 adapters: Vec::new(),
                 shares: Vec::new(),
             },

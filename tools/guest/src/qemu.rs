@@ -14,6 +14,8 @@ pub(crate) struct Machine {
     pub(crate) cpus: u32,
     pub(crate) memory_mib: u32,
     pub(crate) iommu: bool,
+    pub(crate) kernel_arguments: Vec<String>,
+    pub(crate) qemu_arguments: Vec<String>,
     pub(crate) adapters: Vec<PathBuf>,
     pub(crate) shares: Vec<Share>,
 }
@@ -63,6 +65,9 @@ pub(crate) fn command(image: &Image, machine: &Machine, control: &Path) -> Comma
         option("-device", "intel-iommu,caching-mode=on");
         arguments += " intel_iommu=on";
     }
+    for argument in &machine.kernel_arguments {
+        arguments = format!("{arguments} {argument}");
+    }
     option("-append", &arguments);
 
     let dir = escape(control);
@@ -90,10 +95,11 @@ pub(crate) fn command(image: &Image, machine: &Machine, control: &Path) -> Comma
     }
     for socket in &machine.adapters {
         let socket = json!({"type": "unix", "path": socket.to_string_lossy()});
-        let device = json!({"driver": "vfio-user-pci", "socket": socket});
+        // QEMU gives up for good on a server that takes longer than this many milliseconds.
+        let device = json!({"driver": "vfio-user-pci", "socket": socket, "x-msg-timeout": 600_000});
         option("-device", &device.to_string());
     }
-    qemu.arg("-nodefaults");
+    qemu.arg("-nodefaults").args(&machine.qemu_arguments);
     qemu
 }
 
