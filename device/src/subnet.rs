@@ -174,11 +174,6 @@ impl Subnet {
         Duration::from_nanos(self.lock().fabric.now())
     }
 
-    /// Moves the time on with no step, so that the inputs which follow a sleep are dated after it.
-    pub(crate) fn advance_clock(&self, now: Duration) {
-        self.lock().fabric.advance_clock(nanos(now));
-    }
-
     /// Does a bounded amount of work at time `now`, counted from any fixed origin.
     pub fn step(&self, now: Duration) -> Step {
         self.step_and_tell(now).0

@@ -204,7 +204,6 @@ impl Server {
         mut timeout: Option<Duration>,
         clock: impl Fn() -> Duration,
     ) -> io::Result<bool> {
-        let may_sleep = timeout != Some(Duration::ZERO);
         let has_farewells = self.directory.send_farewells(&self.subnet);
         if has_farewells || !self.tracers.is_empty() || !self.closed_doors.is_empty() {
             self.tracers
@@ -230,9 +229,10 @@ impl Server {
             Err(Errno::INTR) => return Ok(true),
             result => result?.0,
         };
-        if may_sleep {
-            // Or what the clients now do would be dated, and timed from, before the sleep.
-            self.subnet.advance_clock(clock());
+        if !events.is_empty() {
+            // Hardware has fetched a request by the time its driver can destroy the queue pair, and
+            // programs rely on that. This also dates what the clients now do from after any sleep.
+            self.subnet.step(clock());
         }
         for token in events.iter().map(|event| event.data.u64()) {
             match token {
