@@ -19,6 +19,8 @@ pub(crate) enum Why {
     Ended,
     /// A CPU kept changing the target of an atomic, which has stored nothing.
     Contended,
+    /// In a replay, someone has asked for bytes that the adapter has not read or written lately.
+    NotRecorded,
 }
 
 impl Why {
@@ -33,6 +35,7 @@ impl Why {
             Self::ReadOnly => "map it writable",
             Self::Gone => "keep memory in place until its region or queue is freed",
             Self::Ended => "detach the adapter when its process ends",
+            Self::NotRecorded => "look just after the adapter has used it",
             Self::Contended => "let the atomic be sent again",
         }
     }
@@ -46,6 +49,9 @@ impl fmt::Display for Unreachable {
             Why::ReadOnly => "is mapped read-only",
             Why::Gone => "is in a file that has shrunk, or is out of reach in its process",
             Why::Ended => "is in a process that has ended",
+            Why::NotRecorded => {
+                "is not in the recording, which holds only what the adapter read or wrote"
+            }
             Why::Contended => "is being changed by a CPU all the time",
         };
         write!(f, "DMA address {:#x} {why}", self.address)

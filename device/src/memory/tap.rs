@@ -63,7 +63,7 @@ pub(crate) trait StandIn: Send {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Outcome;
     fn write(&mut self, address: u64, bytes: &[u8]) -> Outcome;
     /// Gives what a read would, and changes nothing.
-    fn recall(&self, address: u64, into: &mut [u8]);
+    fn recall(&self, address: u64, into: &mut [u8]) -> Outcome;
 }
 
 pub(crate) struct Tap {
@@ -145,8 +145,7 @@ impl Tap {
 
     /// In a replay, what is known of the memory.
     pub(crate) fn recall(&self, address: u64, into: &mut [u8]) -> Option<Outcome> {
-        self.stand_in.as_ref()?.recall(address, into);
-        Some(Ok(()))
+        Some(self.stand_in.as_ref()?.recall(address, into))
     }
 
     pub(crate) fn write(

@@ -215,6 +215,19 @@ impl Guests {
         }
     }
 
+    /// Where the first byte of a range lies that the recording does not hold.
+    fn first_unknown(&self, adapter: usize, address: u64, length: usize) -> Option<u64> {
+        let mut known = vec![false; length];
+        self.image.mark_known(adapter, address, &mut known);
+        if let Some(script) = self.scripts.get(&adapter) {
+            (script.reads).visit(address, length, |offset, bytes, _| {
+                known[offset..][..bytes.len()].fill(true)
+            });
+        }
+        let offset = known.iter().position(|&is_known| !is_known)?;
+        Some(address.wrapping_add(offset as u64))
+    }
+
     fn recall(&self, adapter: usize, address: u64, into: &mut [u8]) {
         self.image.read(adapter, address, into);
         if let Some(script) = self.scripts.get(&adapter) {
@@ -261,8 +274,11 @@ impl StandIn for Guest {
         Ok(())
     }
 
-    fn recall(&self, address: u64, into: &mut [u8]) {
-        lock(&self.all).recall(self.adapter, address, into);
+    fn recall(&self, address: u64, into: &mut [u8]) -> Result<(), Unreachable> {
+        let guests = lock(&self.all);
+        guests.recall(self.adapter, address, into);
+        let unknown = guests.first_unknown(self.adapter, address, into.len());
+        unknown.map_or(Ok(()), |address| Err(Why::NotRecorded.at(address)))
     }
 }
 

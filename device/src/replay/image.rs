@@ -60,6 +60,17 @@ impl Image {
         }
     }
 
+    /// Marks the bytes of a range that it knows.
+    pub(super) fn mark_known(&self, adapter: usize, address: u64, known: &mut [bool]) {
+        for (line, part, offset) in pieces::<LINE>(address, known.len()) {
+            let bytes = self
+                .lines
+                .get(&(adapter, line))
+                .map_or(&[][..], |line| &line[part]);
+            (known[offset..].iter_mut().zip(bytes)).for_each(|(mark, byte)| *mark = byte.is_some());
+        }
+    }
+
     /// Whether `other` has every byte that this one has.
     pub(super) fn is_part_of(&self, other: &Self) -> bool {
         self.lines.iter().all(|(key, line)| {

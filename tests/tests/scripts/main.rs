@@ -10,6 +10,8 @@ mod replay;
 mod run;
 mod shell;
 mod stalls;
+mod suites;
+mod timeline;
 
 use std::fs;
 use std::io::Write;

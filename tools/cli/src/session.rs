@@ -2,7 +2,8 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Context;
 use ehca_device::Subnet;
@@ -35,17 +36,13 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    /// Runs `work` in a session. No file is written unless `check` passes, whose error is given back.
+    /// Runs `work` in a new session, with the output files open.
     pub(crate) fn with_session<T>(
         &self,
-        check: impl FnOnce(&mut Session) -> Result<(), Error>,
         work: impl FnOnce(&mut Session) -> anyhow::Result<T>,
-    ) -> anyhow::Result<Result<T, Error>> {
+    ) -> anyhow::Result<T> {
         let subnet = Subnet::new();
         let mut session = self.open(&subnet)?;
-        if let Err(error) = check(&mut session) {
-            return Ok(Err(error));
-        }
         signals::survive_file_size_limit();
         let [pcap, record] = output::open([self.pcap.as_deref(), self.record.as_deref()])?;
         pcap.into_iter().for_each(|file| subnet.capture(file));
@@ -62,7 +59,7 @@ impl Target {
         for (path, end) in ends {
             end.with_context(|| format!("{:?} is incomplete", path.clone().unwrap_or_default()))?;
         }
-        Ok(Ok(outcome))
+        Ok(outcome)
     }
 
     pub(crate) fn open(&self, subnet: &Subnet) -> io::Result<Session> {
@@ -72,6 +69,10 @@ impl Target {
             _ if self.strict => Ok(Session::strict(subnet)),
             _ => Ok(Session::new(subnet)),
         }
+    }
+
+    pub(crate) fn writes_files(&self) -> bool {
+        self.pcap.is_some() || self.record.is_some()
     }
 
     pub(crate) fn would_overwrite(&self, script: &Path) -> bool {
@@ -85,18 +86,43 @@ impl Target {
 
 /// Makes SIGINT and SIGTERM fail the running script, so that its adapters are stopped in good order.
 /// One that no script heeds, as while input is awaited, ends the process.
-pub(crate) fn interrupt_on_signal(session: &Session) -> io::Result<()> {
-    let (requests, flag) = (signals::stop_requests()?, session.interrupt_flag());
-    std::thread::spawn(move || {
-        while rustix::io::retry_on_intr(|| rustix::io::read(&requests, &mut [0; 128])).is_ok() {
-            flag.store(true, Ordering::Relaxed);
-            std::thread::sleep(std::time::Duration::from_secs(2));
-            if flag.load(Ordering::Relaxed) {
-                std::process::exit(1);
+#[derive(Clone, Default)]
+pub(crate) struct Interrupts {
+    /// The flag of the session that is running.
+    flag: Arc<Mutex<Arc<AtomicBool>>>,
+    has_come: Arc<AtomicBool>,
+}
+
+impl Interrupts {
+    /// Call it before any thread starts.
+    pub(crate) fn watch() -> io::Result<Self> {
+        let (requests, interrupts) = (signals::stop_requests()?, Self::default());
+        let watcher = interrupts.clone();
+        std::thread::spawn(move || {
+            while rustix::io::retry_on_intr(|| rustix::io::read(&requests, &mut [0; 128])).is_ok() {
+                let flag = watcher.flag().clone();
+                watcher.has_come.store(true, Ordering::Relaxed);
+                flag.store(true, Ordering::Relaxed);
+                std::thread::sleep(std::time::Duration::from_secs(2));
+                if flag.load(Ordering::Relaxed) {
+                    std::process::exit(1);
+                }
             }
-        }
-    });
-    Ok(())
+        });
+        Ok(interrupts)
+    }
+
+    fn flag(&self) -> MutexGuard<'_, Arc<AtomicBool>> {
+        self.flag.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn aim_at(&self, session: &Session) {
+        *self.flag() = session.interrupt_flag();
+    }
+
+    pub(crate) fn has_come(&self) -> bool {
+        self.has_come.load(Ordering::Relaxed)
+    }
 }
 
 pub(crate) fn exit_status(error: &Error) -> u8 {

@@ -18,6 +18,8 @@ pub(crate) enum Action {
     Wait(Term, Term),
     /// A count, the counter's slot, and the body.
     Repeat(Term, Option<usize>, Vec<Step>),
+    /// A name and a body.
+    Test(String, Vec<Step>),
     Evaluate(Term),
     Show(Term),
 }

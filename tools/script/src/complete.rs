@@ -68,10 +68,11 @@ impl Completer {
     fn type_before(&self, text: &str) -> Option<Type> {
         let edge = last_outside_brackets(text, |c| !is_in_name(c) && c != '.');
         let start = edge.map_or(0, |(at, character)| at + character.len_utf8());
-        let Action::Evaluate(operand) = syntax::parse(&text[start..]).ok()?.pop()?.action else {
+        let Action::Evaluate(operand) = syntax::parse(&text[start..], 0).ok()?.pop()?.action else {
             return None;
         };
         let checker = Checker {
+            tests: Vec::new(),
             scope: &mut self.scope.clone(),
             reach: self.reach,
             shows_values: true,

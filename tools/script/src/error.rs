@@ -78,6 +78,16 @@ pub(crate) struct Problem {
     pub(crate) message: String,
 }
 
+impl Problem {
+    /// Renumbers it for a file that follows so many lines of others.
+    pub(crate) fn after(self, lines: usize) -> Self {
+        Self {
+            line: self.line + lines,
+            ..self
+        }
+    }
+}
+
 /// Why a running statement stopped. The interpreter adds the line.
 #[derive(Debug)]
 pub(crate) struct Failure(pub(crate) String);

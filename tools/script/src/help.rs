@@ -20,6 +20,8 @@ Statements
   expect CONDITION                     expect poll(q).status == SUCCESS
   wait CONDITION [within TIME]         wait q.qpx_c.state == ERR within 2s
   repeat COUNT [as NAME] ... end
+  test \"NAME\" ... end
+  include \"FILE\"
   VALUE                                q.qpx_c     (the shell prints it)
 ";
 const MORE: &str = "

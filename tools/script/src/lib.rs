@@ -35,6 +35,7 @@ mod pci;
 mod run;
 mod session;
 mod show;
+mod sources;
 mod syntax;
 mod types;
 mod value;

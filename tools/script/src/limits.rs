@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 /// The newest version of the language.
-pub(crate) const VERSION: u64 = 1;
+pub(crate) const VERSION: u64 = 2;
 /// The most bytes in a script.
 pub const MAX_SCRIPT: usize = 1 << 20;
+pub(crate) const MAX_TESTS: usize = 4096;
+pub(crate) const MAX_INCLUDES: usize = 256;
+pub(crate) const MAX_INCLUDE_DEPTH: usize = 16;
 /// How deep an expression or a nest of loops may be.
 pub(crate) const MAX_DEPTH: usize = 64;
 /// Statements and turns of loops in one run.

@@ -21,6 +21,8 @@ pub(crate) struct Machine<'a> {
     pub(crate) world: &'a mut World,
     pub(crate) variables: &'a mut Vec<Value>,
     pub(crate) out: &'a mut dyn Write,
+    /// The others are passed over. `None` runs them all.
+    pub(crate) only_test: Option<&'a str>,
     pub(crate) steps: u64,
     /// How many have held.
     pub(crate) expectations: u64,
@@ -56,6 +58,13 @@ impl Machine<'_> {
                         problem.message += &format!("\nin turn {turn} of the loop");
                         problem
                     })?;
+                }
+            } else if let Action::Test(name, body) = action {
+                if self.only_test.is_none_or(|chosen| chosen == name) {
+                    let outside = self.variables.len();
+                    let outcome = self.block(body);
+                    self.variables.truncate(outside);
+                    outcome?;
                 }
             } else {
                 let outcome = self.count_step().and_then(|()| self.act(action));
@@ -114,7 +123,7 @@ impl Machine<'_> {
                 let shown = show::value(&self.value(term)?, term.ty)?;
                 writeln!(self.out, "{shown}")?;
             }
-            Action::Repeat(..) => unreachable!("`block` runs loops"),
+            Action::Repeat(..) | Action::Test(..) => unreachable!("`block` runs these"),
         }
         Ok(())
     }

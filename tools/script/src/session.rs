@@ -12,12 +12,12 @@ use ehca_driver::device::control;
 
 use crate::check::{Checker, Scope};
 use crate::code::Step;
-use crate::error::{Error, ErrorKind, Problem};
-use crate::limits::MAX_SCRIPT;
+use crate::error::{Error, ErrorKind, Problem, printable};
 use crate::run::Machine;
+use crate::sources::Sources;
 use crate::value::Value;
 use crate::world::{Fabric, Own, World};
-use crate::{complete, pci, syntax};
+use crate::{complete, pci};
 
 /// What a script that ran to its end did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,29 +93,55 @@ impl Session {
 
     /// Says whether [`run`](Self::run) would refuse a script, and runs none of it.
     pub fn check(&mut self, file: &str, script: impl AsRef<[u8]>) -> Result<(), Error> {
-        let checked = self.compile(file, decode(file, script.as_ref())?, false);
-        self.scope.truncate(self.variables.len());
-        checked.map(drop)
+        self.tests(file, script).map(drop)
     }
 
-    /// Checks a script, and runs it. Errors call it `file`, and what it prints goes to `out`.
+    /// The same, and gives the names of the script's tests.
+    pub fn tests(&mut self, file: &str, script: impl AsRef<[u8]>) -> Result<Vec<String>, Error> {
+        let compiled = self.compile(file, script.as_ref(), false);
+        self.scope.truncate(self.variables.len());
+        compiled.map(|it| it.tests)
+    }
+
+    /// Checks a script, and runs it, with all of its tests in turn. Errors call it `file`, beside which
+    /// it finds the files that it includes. What it prints goes to `out`.
     pub fn run(
         &mut self,
         file: &str,
         script: impl AsRef<[u8]>,
         out: &mut dyn Write,
     ) -> Result<Summary, Error> {
-        self.execute(file, script.as_ref(), false, out)
+        self.execute(file, script.as_ref(), Mode::Whole, out)
     }
 
-    /// The same for what is typed into a shell, where a value alone on a line is printed.
+    /// The same, but of the script's tests only the one called `test` runs.
+    pub fn run_test(
+        &mut self,
+        file: &str,
+        script: impl AsRef<[u8]>,
+        test: &str,
+        out: &mut dyn Write,
+    ) -> Result<Summary, Error> {
+        if !self.tests(file, &script)?.iter().any(|name| name == test) {
+            let message = format!("it has no test \"{}\"", printable(test));
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                file,
+                "",
+                Problem { line: 1, message },
+            ));
+        }
+        self.execute(file, script.as_ref(), Mode::Test(test), out)
+    }
+
+    /// The same as [`run`](Self::run) for what is typed into a shell, where a value alone on a line is printed.
     #[doc(hidden)]
     pub fn enter(
         &mut self,
         input: impl AsRef<[u8]>,
         out: &mut dyn Write,
     ) -> Result<Summary, Error> {
-        self.execute("input", input.as_ref(), true, out)
+        self.execute("input", input.as_ref(), Mode::Shell, out)
     }
 
     /// Setting this flag makes the running script fail soon, which clears it.
@@ -132,31 +158,42 @@ impl Session {
     fn compile(
         &mut self,
         file: &str,
-        source: &str,
+        script: &[u8],
         shows_values: bool,
-    ) -> Result<Vec<Step>, Error> {
+    ) -> Result<Compiled, Error> {
         let mut checker = Checker {
             scope: &mut self.scope,
             reach: self.world.reach(),
             shows_values,
+            tests: Vec::new(),
         };
-        let steps = syntax::parse(source).and_then(|statements| checker.block(&statements));
-        steps.map_err(|problem| Error::new(ErrorKind::Invalid, file, source, problem))
+        let mut sources = Sources::default();
+        let steps = (sources.parse(file, script)).and_then(|statements| checker.block(&statements));
+        let steps = steps.map_err(|problem| sources.error(ErrorKind::Invalid, problem))?;
+        Ok(Compiled {
+            sources,
+            steps,
+            tests: checker.tests,
+        })
     }
 
     fn execute(
         &mut self,
         file: &str,
         script: &[u8],
-        shows_values: bool,
+        mode: Mode<'_>,
         out: &mut dyn Write,
     ) -> Result<Summary, Error> {
-        let source = decode(file, script)?;
-        let outcome = self.compile(file, source, shows_values).and_then(|steps| {
+        let compiled = self.compile(file, script, matches!(mode, Mode::Shell));
+        let outcome = compiled.and_then(|Compiled { sources, steps, .. }| {
             let mut machine = Machine {
                 world: &mut self.world,
                 variables: &mut self.variables,
                 out,
+                only_test: match mode {
+                    Mode::Test(name) => Some(name),
+                    Mode::Whole | Mode::Shell => None,
+                },
                 steps: 0,
                 expectations: 0,
                 wants_notes: false,
@@ -170,7 +207,7 @@ impl Session {
                     for note in notes.unwrap_or_default() {
                         problem.message += &format!("\nnote: {note}");
                     }
-                    Error::new(ErrorKind::Failed, file, source, problem)
+                    sources.error(ErrorKind::Failed, problem)
                 })
         });
         // A `let` that never ran has made no variable.
@@ -179,20 +216,15 @@ impl Session {
     }
 }
 
-fn decode<'a>(file: &str, script: &'a [u8]) -> Result<&'a str, Error> {
-    let (good, message) = match std::str::from_utf8(script) {
-        _ if script.len() > MAX_SCRIPT => (0, format!("a script has at most {MAX_SCRIPT} bytes")),
-        Ok(source) => return Ok(source),
-        Err(error) => (
-            error.valid_up_to(),
-            "this is not UTF-8 text: save the script as UTF-8".into(),
-        ),
-    };
-    let line = 1 + script[..good].iter().filter(|&&byte| byte == b'\n').count();
-    Err(Error::new(
-        ErrorKind::Invalid,
-        file,
-        "",
-        Problem { line, message },
-    ))
+#[derive(Clone, Copy)]
+enum Mode<'a> {
+    Whole,
+    Test(&'a str),
+    Shell,
+}
+
+struct Compiled {
+    sources: Sources,
+    steps: Vec<Step>,
+    tests: Vec<String>,
 }

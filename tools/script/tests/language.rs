@@ -20,6 +20,28 @@ fn a_script_of_version_1_runs_as_it_always_has() {
 }
 
 #[test]
+fn a_script_of_version_2_runs_as_it_always_has() {
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/version-2.poke");
+    let script = std::fs::read(file).unwrap();
+    let session = || Session::new(&Subnet::new());
+    let tests = session().tests(file, &script).unwrap();
+    assert_eq!(tests, ["the first", "the second"]);
+    let mut printed = Vec::new();
+    for test in tests {
+        let summary = session().run_test(file, &script, &test, &mut printed);
+        assert_eq!(summary.unwrap().expectations, 1);
+    }
+    assert_eq!(
+        session()
+            .run(file, &script, &mut printed)
+            .unwrap()
+            .expectations,
+        2
+    );
+    assert_eq!(printed, b"2\n1\n2\n");
+}
+
+#[test]
 fn a_faulty_script_is_refused_with_its_line_before_anything_runs() {
     for (line, reason) in [
         ("q.qpedx_rva0 = 1", "nearest known name is `qpedx_rrva0`"),
@@ -125,9 +147,9 @@ fn what_is_no_script_of_ours_is_named() {
         .collect();
     for (script, line, reason) in [
         (
-            &b"# New.\n\nPOKE 2\nfor x in {1; 2}"[..],
+            &b"# New.\n\nPOKE 3\nfor x in {1; 2}"[..],
             3,
-            "reads `poke 1` scripts",
+            "from `poke 1` to `poke 2`",
         ),
         (b"print(1)\n# caf\xe9\n", 2, "save the script as UTF-8"),
         (&utf16, 1, "save the script as UTF-8"),

@@ -10,7 +10,7 @@ use rustyline::history::DefaultHistory;
 use rustyline::{CompletionType, Config, Editor};
 
 use crate::print::print;
-use crate::session::{Target, exit_status, interrupt_on_signal};
+use crate::session::{Interrupts, Target, exit_status};
 
 /// Type the poke language at adapters, with history, completion and help
 #[derive(clap::Args)]
@@ -24,12 +24,14 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    Ok(args.target.with_session(|_| Ok(()), converse)??.into())
+    let interrupts = Interrupts::watch()?;
+    let work = |session: &mut Session| converse(session, &interrupts);
+    Ok(args.target.with_session(work)?.into())
 }
 
 /// Reads statements until the input ends. From a pipe it gives the worst exit status of any.
-pub(super) fn converse(session: &mut Session) -> anyhow::Result<u8> {
-    interrupt_on_signal(session)?;
+pub(super) fn converse(session: &mut Session, interrupts: &Interrupts) -> anyhow::Result<u8> {
+    interrupts.aim_at(session);
     let mut terminal = io::stdin().is_terminal().then(Terminal::open).transpose()?;
     let (mut input, mut lines, mut worst) = (Vec::new(), 0, 0);
     let mut lines_before = 0;

@@ -11,7 +11,7 @@ pub(crate) use member::member_names;
 use crate::code::{Action, Bound, Node, Step, Term};
 use crate::error::{Checked, refuse};
 use crate::functions::Reach;
-use crate::limits::{DEFAULT_WAIT, MAX_STEPS, MAX_WAIT};
+use crate::limits::{DEFAULT_WAIT, MAX_STEPS, MAX_TESTS, MAX_WAIT};
 use crate::syntax::{self, Expression, Form, Statement};
 use crate::types::{NUMBER, Type};
 
@@ -62,6 +62,8 @@ pub(crate) struct Checker<'a> {
     pub(crate) reach: Reach,
     /// Whether a bare value is shown, as in a shell.
     pub(crate) shows_values: bool,
+    /// The names of the tests so far, in order.
+    pub(crate) tests: Vec<String>,
 }
 
 impl Checker<'_> {
@@ -101,6 +103,8 @@ impl Checker<'_> {
                 self.scope.truncate(outside);
                 Action::Repeat(count, counter, body)
             }
+            syntax::Action::Test(name, body) => self.test(name, body, line)?,
+            syntax::Action::Include(_) => unreachable!("the file's statements have replaced it"),
             syntax::Action::Evaluate(expression) => {
                 let term = self.command(expression)?;
                 let acts = match &term.node {
@@ -119,6 +123,27 @@ impl Checker<'_> {
                 }
             }
         })
+    }
+
+    fn test(&mut self, name: &str, body: &[Statement], line: usize) -> Checked<Action> {
+        let is_test = |it: &&Statement| matches!(it.action, syntax::Action::Test(..));
+        if let Some(inner) = body.iter().find(is_test) {
+            refuse!(
+                inner.line,
+                "a test cannot be inside another: is an `end` missing?"
+            );
+        }
+        if name.trim().is_empty() || self.tests.iter().any(|earlier| earlier == name) {
+            refuse!(line, "each test needs a name of its own");
+        }
+        if self.tests.len() == MAX_TESTS {
+            refuse!(line, "a script has at most {MAX_TESTS} tests");
+        }
+        self.tests.push(name.into());
+        let outside = self.scope.slots();
+        let body = self.block(body)?;
+        self.scope.truncate(outside);
+        Ok(Action::Test(name.into(), body))
     }
 
     /// A function's name alone on a line calls it.

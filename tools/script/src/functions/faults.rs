@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use ehca_driver::device::{Action, Fault};
+use ehca_driver::device::{Action, Fault, FaultId};
+use ehca_mmio::event::Notification;
 use ehca_mmio::hypercall::{Opcode, ReturnCode};
 
 use super::declare::real;
@@ -43,6 +44,16 @@ pub(super) fn functions() -> Vec<Function> {
             .option("opcode", named(Opcode::CONSTANTS))
             .option("code", named(ReturnCode::CONSTANTS))
             .gives(Type::Fault)
+            .reach(Reach::Subnet),
+        Function::new("notify", notify)
+            .about("Puts an entry in an adapter's notification queue, and changes nothing else. The port is 1 unless given, and `detail` is bits 16 to 23.")
+            .takes("adapter", Type::Adapter)
+            .takes("code", named(Notification::CONSTANTS))
+            .most(0x3f_u8)
+            .option("port", NUMBER)
+            .most(2_u8)
+            .option("detail", NUMBER)
+            .most(u8::MAX)
             .reach(Reach::Subnet),
         Function::new("fired", fired)
             .about("How often a rule has fired.")
@@ -101,10 +112,24 @@ fn fault(call: &mut Call<'_>) -> Outcome<Value> {
         }
         fault.qp = Some(call.world.qp_status(&page)?.number);
     }
-    Ok(Value::Fault(match &call.world.fabric {
+    inject(call, fault).map(Value::Fault)
+}
+
+fn notify(call: &mut Call<'_>) -> Outcome<Value> {
+    let mut fault = Fault::new(Action::Notify {
+        code: call.get("code").number() as u8,
+        port: call.or("port", 1) as u8,
+        detail: call.or("detail", 0) as u8,
+    });
+    fault.adapter = Some(call.get("adapter").adapter().index()?);
+    inject(call, fault).map(|_| Value::Nothing)
+}
+
+fn inject(call: &mut Call<'_>, fault: Fault) -> Outcome<FaultId> {
+    Ok(match &call.world.fabric {
         Fabric::Server(_, server) => server.borrow_mut().inject(fault)?,
         _ => call.world.own().subnet.inject(fault)?,
-    }))
+    })
 }
 
 fn fired(call: &mut Call<'_>) -> Outcome<Value> {

@@ -23,6 +23,10 @@ pub(crate) enum Action {
     /// A count, the counter's name, and the body.
     Repeat(Expression, Option<String>, Vec<Statement>),
     Evaluate(Expression),
+    /// A name and a body.
+    Test(String, Vec<Statement>),
+    /// A path. It is replaced by the file's statements before anything is checked.
+    Include(String),
 }
 
 #[derive(Debug)]

@@ -15,46 +15,65 @@ pub(crate) const KEYWORDS: &[&str] = &[
 
 const COMPARING: u8 = 3;
 
-pub(crate) fn parse(source: &str) -> Checked<Vec<Statement>> {
+/// Statements are numbered from `offset`, and a problem from the start of `source`.
+pub(crate) fn parse(source: &str, offset: usize) -> Checked<Vec<Statement>> {
     // A newer script may hold tokens that this version has never heard of.
     let has_code = |(text, _): &(&str, usize)| tokens(text).is_ok_and(|tokens| tokens.len() > 2);
     if let Some((first, line)) = super::lines(source).zip(1..).find(has_code)
         && let [(Token::Name(name), _), (Token::Literal(version), _), ..] = &tokens(first)?[..]
         && name == "poke"
-        && *version != Literal::Number(VERSION)
+        && !matches!(version, Literal::Number(1..=VERSION))
     {
         refuse!(
             line,
-            "this ehca reads `poke {VERSION}` scripts, and no other version"
+            "this ehca reads scripts from `poke 1` to `poke {VERSION}`, and no other version"
         );
     }
     let mut parser = Parser {
         tokens: tokens(source)?,
         next: 0,
         depth: 0,
+        loops: 0,
+        version: VERSION,
+        offset,
     };
     parser.skip_blank_lines();
     if parser.take("poke") {
-        if parser.advance() != Token::Literal(Literal::Number(VERSION)) {
+        let Token::Literal(Literal::Number(version @ 1..=VERSION)) = parser.advance() else {
             refuse!(parser.line(), "the version is written `poke {VERSION}`");
-        }
+        };
+        parser.version = version;
         parser.end_line()?;
     }
     parser.block(None)
 }
 
-/// Whether a bracket or a loop is still open, so that a shell should read another line.
+/// Whether a bracket, a loop or a test is still open, so that a shell should read another line.
 pub fn is_unfinished(source: &str) -> bool {
-    let (mut brackets, mut loops) = (0, 0);
-    for (token, _) in tokens(source).unwrap_or_default() {
+    let (mut brackets, mut blocks) = (0, 0);
+    let tokens = tokens(source).unwrap_or_default();
+    for (index, (token, _)) in tokens.iter().enumerate() {
         match token {
             Token::Symbol("(" | "[") => brackets += 1,
             Token::Symbol(")" | "]") => brackets -= 1,
-            Token::Name(name) => loops += i32::from(name == "repeat") - i32::from(name == "end"),
+            _ if text_after("test", &tokens[index..]).is_some() => blocks += 1,
+            Token::Name(name) => blocks += i32::from(name == "repeat") - i32::from(name == "end"),
             _ => {}
         }
     }
-    brackets > 0 || loops > 0
+    brackets > 0 || blocks > 0
+}
+
+/// `test` and `include` are statements only before text, so older scripts can have them as variables.
+fn text_after<'a>(word: &str, tokens: &'a [(Token, usize)]) -> Option<&'a str> {
+    match tokens {
+        [
+            (Token::Name(name), _),
+            (Token::Literal(Literal::Text(text)), _),
+            ..,
+        ] if name == word => Some(text),
+        _ => None,
+    }
 }
 
 /// An operator, and how tightly it binds.
@@ -89,6 +108,10 @@ struct Parser {
     tokens: Vec<(Token, usize)>,
     next: usize,
     depth: usize,
+    loops: usize,
+    version: u64,
+    /// How many lines the files before this one have.
+    offset: usize,
 }
 
 impl Parser {
@@ -188,26 +211,48 @@ impl Parser {
         parsed
     }
 
-    /// Statements up to the end of the script, or of the loop that starts on line `repeat`.
-    fn block(&mut self, repeat: Option<usize>) -> Checked<Vec<Statement>> {
+    /// Statements up to the end of the script, or of the loop or test that a word has opened on a line.
+    fn block(&mut self, opened: Option<(&str, usize)>) -> Checked<Vec<Statement>> {
         let mut statements = Vec::new();
         loop {
             let line = self.line();
-            match (self.take("end"), repeat) {
+            match (self.take("end"), opened) {
                 (true, Some(_)) => return Ok(statements),
-                (true, None) => refuse!(line, "this `end` has no `repeat`"),
+                (true, None) => refuse!(line, "this `end` has no `repeat` or `test`"),
                 _ if *self.peek() != Token::EndOfScript => {}
-                (_, Some(line)) => refuse!(line, "this `repeat` has no `end`"),
+                (_, Some((word, line))) => refuse!(line, "this `{word}` has no `end`"),
                 (_, None) => return Ok(statements),
             }
             let action = self.action(line)?;
             self.end_line()?;
+            let line = line + self.offset;
             statements.push(Statement { line, action });
         }
     }
 
+    /// The text of a `test` or an `include`, if that is the next statement.
+    fn take_with_text(&mut self, word: &str) -> Checked<Option<String>> {
+        let Some(text) = text_after(word, &self.tokens[self.next..]).map(String::from) else {
+            return Ok(None);
+        };
+        if self.version < 2 {
+            refuse!(self.line(), "`{word}` needs `poke 2`");
+        }
+        if self.loops > 0 {
+            refuse!(self.line(), "`{word}` cannot be inside a loop");
+        }
+        self.next += 2;
+        Ok(Some(text))
+    }
+
     fn action(&mut self, line: usize) -> Checked<Action> {
-        if self.take("let") {
+        if let Some(path) = self.take_with_text("include")? {
+            Ok(Action::Include(path))
+        } else if let Some(name) = self.take_with_text("test")? {
+            self.end_line()?;
+            let body = self.nested(|parser| parser.block(Some(("test", line))))?;
+            Ok(Action::Test(name, body))
+        } else if self.take("let") {
             let name = self.new_name()?;
             if !self.take("=") {
                 return self.unexpected("`=`");
@@ -223,7 +268,9 @@ impl Parser {
             let count = self.expression()?;
             let counter = self.take("as").then(|| self.new_name()).transpose()?;
             self.end_line()?;
-            let body = self.nested(|parser| parser.block(Some(line)))?;
+            self.loops += 1;
+            let body = self.nested(|parser| parser.block(Some(("repeat", line))))?;
+            self.loops -= 1;
             Ok(Action::Repeat(count, counter, body))
         } else if self.take("poke") {
             refuse!(line, "`poke {VERSION}` must be the first statement")
@@ -232,6 +279,9 @@ impl Parser {
             match &first.form {
                 _ if self.take("=") => Ok(Action::Assign(first, self.expression()?)),
                 Form::Name(name) if !self.at_end_of_line() => {
+                    if matches!(&**name, "test" | "include") {
+                        refuse!(line, "`{name}` takes text in quotes");
+                    }
                     let functions = crate::functions::all().map(|function| function.name);
                     let names = KEYWORDS.iter().copied().chain(functions);
                     match crate::functions::find(name) {
@@ -266,7 +316,10 @@ impl Parser {
             if level == COMPARING && operator(self.word()).is_some_and(|next| next.1 == level) {
                 refuse!(self.line(), "join two comparisons with `and`");
             }
-            left = build(left.line, Form::Binary(binary, left.into(), right.into()))?;
+            left = self.build(
+                left.line - self.offset,
+                Form::Binary(binary, left.into(), right.into()),
+            )?;
         }
         Ok(left)
     }
@@ -282,7 +335,7 @@ impl Parser {
         } else {
             return self.postfix();
         };
-        build(line, Form::Unary(unary, operand.into()))
+        self.build(line, Form::Unary(unary, operand.into()))
     }
 
     fn postfix(&mut self) -> Checked<Expression> {
@@ -298,7 +351,7 @@ impl Parser {
             } else {
                 return Ok(value);
             };
-            value = build(line, form)?;
+            value = self.build(line, form)?;
         }
     }
 
@@ -339,7 +392,7 @@ impl Parser {
             }
             _ => return self.unexpected("a value"),
         };
-        build(line, form)
+        self.build(line, form)
     }
 
     fn arguments(&mut self, opened: usize) -> Checked<Vec<Argument>> {
@@ -357,25 +410,28 @@ impl Parser {
         }
         self.close(")", opened).map(|()| arguments)
     }
-}
 
-/// Bounds a tree's height, since everything that walks it recurses.
-fn build(line: usize, form: Form) -> Checked<Expression> {
-    let below = match &form {
-        Form::Literal(_) | Form::Name(_) | Form::Constant(..) => 0,
-        Form::Call(_, arguments) => (arguments.iter()).fold(0, |most, a| a.value.depth.max(most)),
-        Form::Member(of, _) | Form::Unary(_, of) => of.depth,
-        Form::Index(left, right) | Form::Binary(_, left, right) => left.depth.max(right.depth),
-        Form::Slice(of, ends) => {
-            (ends.iter().flatten()).fold(of.depth, |most, e| e.depth.max(most))
+    /// Bounds a tree's height, since everything that walks it recurses.
+    fn build(&self, line: usize, form: Form) -> Checked<Expression> {
+        let below = match &form {
+            Form::Literal(_) | Form::Name(_) | Form::Constant(..) => 0,
+            Form::Call(_, arguments) => {
+                (arguments.iter()).fold(0, |most, a| a.value.depth.max(most))
+            }
+            Form::Member(of, _) | Form::Unary(_, of) => of.depth,
+            Form::Index(left, right) | Form::Binary(_, left, right) => left.depth.max(right.depth),
+            Form::Slice(of, ends) => {
+                (ends.iter().flatten()).fold(of.depth, |most, e| e.depth.max(most))
+            }
+        };
+        if below == MAX_DEPTH {
+            refuse!(
+                line,
+                "an expression is at most {MAX_DEPTH} operations deep: split it with `let`"
+            );
         }
-    };
-    if below == MAX_DEPTH {
-        refuse!(
-            line,
-            "an expression is at most {MAX_DEPTH} operations deep: split it with `let`"
-        );
+        let depth = below + 1;
+        let line = line + self.offset;
+        Ok(Expression { line, form, depth })
     }
-    let depth = below + 1;
-    Ok(Expression { line, form, depth })
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::Write;
 
 use ehca_driver::Subnet;
-use ehca_driver::device::{Kind, Packet, Trace, Traced};
+use ehca_driver::device::{Kind, Packet, Syndrome, Trace, Traced};
 
 use crate::error::{Outcome, fail};
 
@@ -17,6 +17,8 @@ pub(crate) struct Own {
     pub(crate) is_frozen: bool,
     pub(crate) is_strict: bool,
     pub(crate) prints_trace: bool,
+    /// How many sends have found no receive since anything else came of the adapters' work.
+    pub(crate) fruitless_retries: u64,
     trace: Trace,
     /// The latest packet, and how many there have been.
     sent: HashMap<Sender, (Packet, u64)>,
@@ -29,6 +31,7 @@ impl Own {
             is_frozen: false,
             is_strict: false,
             prints_trace: false,
+            fruitless_retries: 0,
             trace: subnet.trace(),
             sent: HashMap::new(),
         }
@@ -43,6 +46,8 @@ impl Own {
             }
             match (event.what, event.qp) {
                 (Traced::Sent { packet }, Some(qp)) => {
+                    self.fruitless_retries +=
+                        u64::from(matches!(packet.syndrome, Syndrome::Rnr(_)));
                     for kind in [None, Some(std::mem::discriminant(&packet.kind))] {
                         let sent = self.sent.entry((event.adapter, qp, kind)).or_default();
                         *sent = (packet, sent.1 + u64::from(packet.count()));
@@ -50,6 +55,9 @@ impl Own {
                 }
                 (Traced::Mistake { mistake }, _) => {
                     first_mistake.get_or_insert((event.adapter, mistake));
+                }
+                (Traced::Completion { .. } | Traced::Event { .. } | Traced::State { .. }, _) => {
+                    self.fruitless_retries = 0;
                 }
                 _ => {}
             }

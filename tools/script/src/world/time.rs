@@ -8,12 +8,17 @@ use crate::error::{Outcome, fail};
 
 /// Far more than any transfer within the memory limit takes.
 const MOST_STEPS: u32 = 1 << 22;
+/// A send may wait for a receive for ever, trying again every few microseconds. After this many
+/// tries, time moves by at least 1/`STRIDE` of the wait so far, and the tries become as rare.
+const PATIENT_RETRIES: u64 = 20_000;
+const STRIDE: u32 = 256;
 const NAP: Duration = Duration::from_millis(1);
 
 /// One wait, in progress.
 pub(crate) struct Wait {
     /// Kept here because a subnet's own clock stops after some centuries.
     now: Duration,
+    start: Duration,
     deadline: Duration,
     timer: Option<Duration>,
     has_begun: bool,
@@ -54,6 +59,7 @@ impl World {
         let now = self.now();
         Wait {
             now,
+            start: now,
             deadline: now + limit,
             timer: Some(now),
             has_begun: false,
@@ -63,12 +69,19 @@ impl World {
     /// Goes on to the next moment at which something may have changed, unless the time is up.
     pub(crate) fn tick(&mut self, wait: &mut Wait, out: &mut dyn Write) -> Outcome<bool> {
         self.check_interrupt()?;
+        if let (false, Fabric::Own(own)) = (wait.has_begun, &mut self.fabric) {
+            own.fruitless_retries = 0;
+        }
         if std::mem::replace(&mut wait.has_begun, true) && wait.now >= wait.deadline {
             return Ok(false);
         }
-        if let Fabric::Own(_) = self.fabric {
+        if let Fabric::Own(own) = &self.fabric {
+            let stride = match own.fruitless_retries {
+                ..PATIENT_RETRIES => Duration::ZERO,
+                _ => (wait.now - wait.start) / STRIDE,
+            };
             let next = wait.timer.filter(|_| self.now() >= wait.now);
-            wait.now = next.unwrap_or(wait.deadline).clamp(wait.now, wait.deadline);
+            wait.now = (next.unwrap_or(wait.deadline).max(wait.now + stride)).min(wait.deadline);
             wait.timer = self.work_at(wait.now, out)?;
         } else {
             std::thread::sleep(NAP.min(wait.deadline - wait.now));

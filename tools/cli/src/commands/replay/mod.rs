@@ -1,8 +1,10 @@
 //! `ehca replay`.
 
+mod timeline;
+
 use std::fs::File;
-use std::io::BufReader;
-use std::path::PathBuf;
+use std::io::{BufReader, BufWriter};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
@@ -10,14 +12,16 @@ use ehca_device::{Replay, ReplayError};
 use ehca_script::Session;
 use serde_json::json;
 
+use self::timeline::Timeline;
 use super::shell::converse;
 use crate::print::print;
+use crate::session::Interrupts;
 
 /// Run a recording again, with no guest, and check every reply
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  ehca replay session.rec\n  ehca replay session.rec --list --trace\n  \
-    ehca replay session.rec --stop-at 120"
+    ehca replay session.rec --stop-at 120\n  ehca replay session.rec --timeline session.json"
 )]
 pub(crate) struct Args {
     /// What `--record` wrote
@@ -31,6 +35,9 @@ pub(crate) struct Args {
     /// Stop after event N, and open the shell there
     #[arg(long, value_name = "N")]
     stop_at: Option<u64>,
+    /// Draw the requests and packets in Chrome's trace format, which Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    timeline: Option<PathBuf>,
     /// Print one JSON document
     #[arg(long, conflicts_with_all = ["list", "trace", "stop_at"])]
     json: bool,
@@ -42,7 +49,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut replay = Replay::open(BufReader::new(file)).with_context(cannot)?;
     // Made first, so that it knows the packets that were sent before the stop.
     let mut session = args.stop_at.map(|_| Session::frozen(replay.subnet()));
-    let mismatch = match play(&mut replay, &args, session.as_mut()) {
+    let mut timeline = (args.timeline.as_ref())
+        .map(|path| open_timeline(path, &args.file))
+        .transpose()?;
+    let played = play(&mut replay, &args, session.as_mut(), timeline.as_mut());
+    // What came before a difference or damage is worth a look too.
+    (timeline.map(Timeline::finish).transpose()).context("the timeline is incomplete")?;
+    let mismatch = match played {
         Ok(()) => None,
         Err(error) => match error.downcast() {
             Ok(mismatch @ ReplayError::Mismatch { .. }) => Some(mismatch),
@@ -75,20 +88,42 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         eprintln!(
             "Stopped after event {events}. The adapters are hca0 and so on; `status` lists them."
         );
-        status = status.max(converse(session)?);
+        status = status.max(converse(session, &Interrupts::watch()?)?);
     }
     Ok(status.into())
 }
 
-fn play(replay: &mut Replay, args: &Args, mut session: Option<&mut Session>) -> anyhow::Result<()> {
-    let trace = args.trace.then(|| replay.subnet().trace());
+fn open_timeline(path: &Path, recording: &Path) -> anyhow::Result<Timeline<BufWriter<File>>> {
+    ensure!(
+        path.canonicalize().ok() != recording.canonicalize().ok(),
+        "the timeline's file is the recording itself"
+    );
+    let opened = File::create(path)
+        .map(BufWriter::new)
+        .and_then(Timeline::new);
+    opened.with_context(|| format!("cannot write {path:?}"))
+}
+
+fn play(
+    replay: &mut Replay,
+    args: &Args,
+    mut session: Option<&mut Session>,
+    mut timeline: Option<&mut Timeline<BufWriter<File>>>,
+) -> anyhow::Result<()> {
+    let trace = (args.trace || timeline.is_some()).then(|| replay.subnet().trace());
     while args.stop_at != Some(replay.events()) {
         let event = replay.next_event();
         if let (true, Ok(Some(event))) = (args.list, &event) {
             print(format_args!("{:>7}  {event}", replay.events()))?;
         }
-        for traced in trace.iter().flat_map(|trace| trace.take()) {
-            print(traced)?;
+        let traced = trace.as_ref().map(|trace| trace.take()).unwrap_or_default();
+        for line in traced.iter().filter(|_| args.trace) {
+            print(line)?;
+        }
+        if let Some(timeline) = &mut timeline {
+            timeline
+                .add(replay.subnet(), &traced)
+                .context("cannot write the timeline")?;
         }
         if let Some(session) = &mut session {
             session.catch_up();
