@@ -54,7 +54,7 @@ pub(crate) struct Pace {
 
 impl Pace {
     pub(crate) const CURRENT: Self = Self {
-        send_window: 16,
+        send_window: 64,
         turn: 64,
         step: 512,
     };

@@ -70,7 +70,7 @@ impl State {
     }
 
     fn remove_taps(&mut self) {
-        self.fabric.with_each(|hca, _| hca.memory.tap = None);
+        self.fabric.with_each(|hca, _| hca.memory.set_tap(None));
     }
 
     #[inline]
@@ -153,7 +153,7 @@ impl Subnet {
     ) -> Result<Arc<Membership>, Error> {
         let mut state = self.lock();
         let index = state.fabric.free_index().ok_or(Error::SubnetFull)?;
-        memory.tap = state.recorder.is_some().then(Tap::recording);
+        memory.set_tap(state.recorder.is_some().then(Tap::recording));
         state.fabric.attach(index, memory, sink);
         state.record(Some(Input::Attach));
         let subnet = self.clone();

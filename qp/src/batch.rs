@@ -60,14 +60,15 @@ pub enum Atomic {
 /// What a requester asks for. Only the end of a message has immediate data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "InfiniBand's own names")]
+#[repr(u8)]
 pub enum Request {
     Send {
         immediate: Option<u32>,
     },
     /// The target counts only in the message's first packet.
     Write {
-        target: Sge,
         immediate: Option<u32>,
+        target: Sge,
     },
     Read {
         source: Sge,
@@ -104,6 +105,7 @@ pub struct Response {
 
 /// A packet's opcode, apart from its place in the message, with its extended headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Body {
     /// For the responder.
     Request(Request),
@@ -119,13 +121,27 @@ pub struct Span {
     pub length: u32,
 }
 
-/// `length` bytes, which start `offset` bytes into a batch's spans from number `span` on.
+/// Where a burst's bytes are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs, reason = "described above")]
 pub struct Payload {
-    pub span: u32,
-    pub offset: u32,
+    /// The DMA address of bytes that lie in one run. Otherwise, how far into their spans they start.
+    pub start: u64,
+    /// How many they are.
     pub length: u32,
+    /// For bytes that lie in several runs, the first of the batch's spans that holds them.
+    pub first_span: Option<u32>,
+}
+
+impl Payload {
+    /// Bytes that lie in one run.
+    #[inline]
+    pub fn run(start: u64, length: u32) -> Self {
+        Self {
+            start,
+            length,
+            first_span: None,
+        }
+    }
 }
 
 /// One or more consecutive packets of one message.
@@ -177,7 +193,7 @@ impl Burst {
             first: self.first && start == 0,
             ..*self
         };
-        part.payload.offset += skipped;
+        part.payload.start += u64::from(skipped);
         part.payload.length -= skipped;
         if start + count < self.packets {
             part.payload.length = count * self.mtu;
@@ -226,8 +242,12 @@ pub struct Batch {
     pub header: Header,
     /// Its packets, in order.
     pub bursts: Vec<Burst>,
-    /// Where the payloads are in the sender's memory.
+    /// The runs of the payloads that have several.
     pub spans: Vec<Span>,
+    /// The packets of all its bursts, and their bytes of payload.
+    pub packets: u32,
+    #[allow(missing_docs, reason = "described above")]
+    pub bytes: u64,
     /// The port that it leaves by.
     pub port: u8,
     /// One past the highest PSN that its sender had sent before it.
@@ -239,6 +259,13 @@ impl Batch {
     pub(crate) fn restart(&mut self, port: u8) {
         self.bursts.clear();
         self.spans.clear();
-        self.port = port;
+        (self.port, self.packets, self.bytes) = (port, 0, 0);
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, burst: Burst) {
+        self.packets += burst.packets;
+        self.bytes += u64::from(burst.payload.length);
+        self.bursts.push(burst);
     }
 }

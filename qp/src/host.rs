@@ -7,6 +7,9 @@ use ehca_mmio::work::{Bind, Operation};
 
 use crate::{Header, PKEYS, Payload, Span};
 
+/// Entries are read in pieces as large as the smallest entry.
+pub const ENTRY_PIECE: usize = 128;
+
 /// A time, in nanoseconds from any fixed origin.
 pub type Nanos = u64;
 
@@ -124,10 +127,10 @@ pub trait Host {
     /// Takes the oldest posted receive, if there is one, and gives its DMA address.
     fn take_receive(&mut self) -> Option<u64>;
 
-    /// Copies part of a send or receive entry.
-    fn read_entry(&self, address: u64, into: &mut [u8]) -> Result<(), Self::Error>;
+    /// Copies a piece of a send or receive entry.
+    fn read_entry(&self, address: u64, into: &mut [u8; ENTRY_PIECE]) -> Result<(), Self::Error>;
 
-    /// Adds to `spans` where `length` bytes from `offset` of `list` are.
+    /// Finds `length` bytes from `offset` of `list`. If they lie in several runs, it adds those to `spans`.
     fn gather(
         &self,
         list: &[Sge],
@@ -135,7 +138,7 @@ pub trait Host {
         offset: u32,
         length: u32,
         spans: &mut Vec<Span>,
-    ) -> Result<(), Self::Error>;
+    ) -> Result<Payload, Self::Error>;
 
     /// Tells the driver of an error, if it is the driver's.
     fn report(&mut self, error: Self::Error) -> Denied;
@@ -147,7 +150,7 @@ pub trait Host {
     fn place(
         &mut self,
         source: Self::Source<'_>,
-        payload: Payload,
+        payload: &Payload,
         list: &[Sge],
         access: Access,
         offset: u32,

@@ -30,7 +30,9 @@ pub use attributes::BadAttribute;
 pub use batch::{
     Answer, Atomic, Batch, Body, Burst, Header, Limit, Payload, Request, Response, Service, Span,
 };
-pub use host::{Access, Denied, Discard, Host, Nanos, PlaceError, Port, Sge, UpdateError};
+pub use host::{
+    Access, Denied, Discard, ENTRY_PIECE, Host, Nanos, PlaceError, Port, Sge, UpdateError,
+};
 pub use packet::{Grh, Kind, Packet, Syndrome, Transport};
 pub use psn::Psn;
 pub use queue_pair::{Config, Progress, QueuePair, Received};

@@ -11,7 +11,7 @@ use ehca_mmio::query::ErrorCause;
 use crate::path::Path;
 use crate::requester::Requester;
 use crate::responder::{Arrival, Responder};
-use crate::{Batch, Body, Burst, Discard, Header, Host, Limit, Nanos, Service, Transport};
+use crate::{Batch, Body, Burst, Discard, Header, Host, Limit, Nanos, Request, Service, Transport};
 
 /// Flush completions written in one call, so that a long queue cannot hold up the others.
 pub(crate) const FLUSH_BATCH: usize = 64;
@@ -57,6 +57,8 @@ pub enum Progress {
 pub struct Received {
     /// How many bursts it has dealt with: at least one.
     pub bursts: usize,
+    /// How many packets those are.
+    pub packets: u32,
     /// Why the last of them had no effect, or not all of it.
     pub discard: Option<Discard>,
 }
@@ -97,7 +99,7 @@ impl QueuePair {
             qkey: 0,
             mtu: 0,
             requester_next: false,
-            requester: Requester::new(config.send_sges, config.send_window),
+            requester: Requester::new(config.send_sges),
             responder: Responder::new(config.receive_sges),
             registers: HipzQpedmm::default(),
         }
@@ -239,28 +241,45 @@ impl QueuePair {
             Ok(index) => index,
             Err(discard) => {
                 let discard = Some(discard);
-                return Received { bursts: 1, discard };
+                return Received {
+                    bursts: 1,
+                    packets: bursts[0].packets,
+                    discard,
+                };
             }
         };
         let arrival = Arrival::new(header, source, self.destination_qp, pkey_index);
-        let is_datagram = self.config.transport == Transport::Ud;
-        let (mut count, mut outcome) = (0, Ok(()));
-        for burst in bursts {
-            count += 1;
-            outcome = if is_datagram {
-                self.receive_datagram(&arrival, burst, host)
-            } else if burst.packets == 1 {
-                self.receive_packet(&arrival, burst, host)
+        let (is_datagram, mut done) = (self.config.transport == Transport::Ud, 0);
+        let mut packets = 0;
+        loop {
+            let (burst, alone) = (&bursts[done], |outcome: Result<(), Discard>| Received {
+                bursts: 1,
+                packets: bursts[done].packets,
+                discard: outcome.err(),
+            });
+            let received = if is_datagram {
+                alone(self.receive_datagram(&arrival, burst, host))
+            } else if burst.packets > 1 {
+                alone(self.receive_burst(&arrival, burst, host))
+            } else if matches!(burst.body, Body::Request(Request::Send { .. }))
+                && let Some(received) = self.try_small_sends(&arrival, &bursts[done..], host)
+            {
+                received
             } else {
-                self.receive_burst(&arrival, burst, host)
+                alone(self.receive_packet(&arrival, burst, host))
             };
-            if outcome.is_err() || host.has_failed() || self.state == QpState::ERR {
-                break;
+            (done, packets) = (done + received.bursts, packets + received.packets);
+            if done == bursts.len()
+                || received.discard.is_some()
+                || host.has_failed()
+                || self.state == QpState::ERR
+            {
+                return Received {
+                    bursts: done,
+                    packets,
+                    ..received
+                };
             }
-        }
-        Received {
-            bursts: count,
-            discard: outcome.err(),
         }
     }
 
@@ -307,7 +326,7 @@ impl QueuePair {
         outcome
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive_packet<H: Host>(
         &mut self,
         arrival: &Arrival<H>,

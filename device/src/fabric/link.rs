@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ehca_qp::{Burst, Header, Kind, Nanos, Packet, wire};
+use ehca_qp::{Burst, Header, Kind, Nanos, Packet, Payload, wire};
 
 use super::adapters::QpId;
 use super::switch::{Data, Switch, Transit};
@@ -262,10 +262,7 @@ impl Link {
             work_request: transit.work_request,
             is_new: false,
         };
-        (
-            parcel.packet[0].payload.span,
-            parcel.packet[0].payload.offset,
-        ) = (0, 0);
+        parcel.packet[0].payload = Payload::run(0, parcel.packet[0].payload.length);
         if let Some(capture) = &mut self.capture {
             let packet = Packet::new(&parcel.header, &parcel.packet[0]);
             wire::encode(&packet, &parcel.bytes, &mut self.wire);

@@ -70,6 +70,13 @@ impl Scheduler {
     /// Follows what a call has changed in an adapter.
     #[inline]
     pub(super) fn update(&mut self, adapter: usize, new: Outlook) {
+        if self.entries[adapter].outlook != new {
+            self.follow(adapter, new);
+        }
+    }
+
+    #[inline(never)]
+    fn follow(&mut self, adapter: usize, new: Outlook) {
         let old = std::mem::replace(&mut self.entries[adapter].outlook, new);
         if new.ready < old.ready {
             self.withdraw_turns(adapter, new.ready);

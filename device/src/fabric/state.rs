@@ -126,8 +126,7 @@ impl Fabric {
 
     /// Each adapter's tap, with the adapter's index.
     pub(crate) fn taps(&self) -> impl Iterator<Item = (usize, &RefCell<Tap>)> {
-        (self.switch.adapters.iter())
-            .filter_map(|hca| Some((hca.monitor.index, hca.memory.tap.as_deref()?)))
+        (self.switch.adapters.iter()).filter_map(|hca| Some((hca.monitor.index, hca.memory.tap()?)))
     }
 
     /// Raises the interrupts that are owed.

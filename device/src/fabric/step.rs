@@ -161,31 +161,34 @@ impl Fabric {
         switch.adapters.scheduler.spent += 1;
         let hca = switch.adapters.enter(adapter);
         let number = hca.begin_turn().expect("the adapter is ready");
-        let mut has_work = hca.has_work(number);
         if hca.coming_turn(0).is_some() {
             prefetch_coming_turns(switch, adapter);
         }
-        while has_work && let Some(left) = end.checked_sub(switch.adapters.scheduler.spent) {
+        loop {
             let limit = Limit {
-                packets: left as u32,
+                packets: end.saturating_sub(switch.adapters.scheduler.spent) as u32,
                 bursts: self.batch_limit.map_or(usize::MAX, NonZeroUsize::get),
             };
-            let spent =
-                match (switch.adapters).call(adapter, |hca| hca.transmit(number, batch, limit)) {
-                    Progress::Idle | Progress::NoPacket => 1,
+            let progress = switch
+                .adapters
+                .call(adapter, |hca| hca.transmit(number, batch, limit));
+            let outcome = (progress == Progress::Batch)
+                .then(|| send(&mut self.link, switch, batch, QpId { adapter, number }));
+            let mut spent = switch.adapters.scheduler.spent;
+            let is_over = switch.adapters.call(adapter, |hca| {
+                spent += match progress {
+                    Progress::Idle => 0,
+                    Progress::NoPacket => 1,
                     Progress::Flushed => turn,
-                    Progress::Batch => {
-                        let outcome = send(&mut self.link, switch, batch, QpId { adapter, number });
-                        switch
-                            .adapters
-                            .call(adapter, |hca| hca.sent(number, batch, outcome))
-                            as usize
-                    }
+                    Progress::Batch => outcome.map_or(0, |it| hca.sent(number, batch, it) as usize),
                 };
-            switch.adapters.scheduler.spent += spent;
-            has_work = switch.adapters.enter(adapter).has_work(number);
+                hca.try_to_end_turn(number, spent > end)
+            });
+            switch.adapters.scheduler.spent = spent;
+            if is_over {
+                return;
+            }
         }
-        (switch.adapters).call(adapter, |hca| hca.end_turn(number, has_work));
     }
 }
 

@@ -51,10 +51,15 @@ impl<'a> Transit<'a> {
     }
 
     #[inline]
-    fn delivery(&self, memory: Option<&'a Memory>, staging: &'a Staging) -> Delivery<'a> {
+    fn delivery(
+        &self,
+        bursts: &'a [Burst],
+        memory: Option<&'a Memory>,
+        staging: &'a Staging,
+    ) -> Delivery<'a> {
         Delivery {
             header: self.header,
-            bursts: self.bursts,
+            bursts,
             source: match self.data {
                 Data::Spans(spans) => Source::Guest {
                     memory,
@@ -106,21 +111,21 @@ impl Switch {
     ) -> Result<(), Unreadable> {
         let (mut done, qp) = (0, transit.header.destination_qp);
         while done < transit.bursts.len() {
-            let rest = transit.with(&transit.bursts[done..]);
+            let rest = &transit.bursts[done..];
             let hca = self.adapters.enter(adapter);
             if !hca.is_active(port) {
-                self.lose(&rest, "the receiver's port is not active");
+                self.lose(&transit.with(rest), "the receiver's port is not active");
                 break;
             } else if !hca.is_running() {
-                self.lose(&rest, "the receiver is paused or halted");
+                self.lose(&transit.with(rest), "the receiver is paused or halted");
                 break;
             } else if matches!(qp, 2 | 3) {
                 return self.one_by_one(transit, Self::answer_as_agent);
             }
             let receipt = self
                 .adapters
-                .call_beside(adapter, rest.lender(), |hca, memory| {
-                    hca.receive(&rest.delivery(memory, &self.staging), port)
+                .call_beside(adapter, transit.lender(), |hca, memory| {
+                    hca.receive(&transit.delivery(rest, memory, &self.staging), port)
                 });
             done += receipt.bursts;
             self.data_packets += if qp == 1 { 0 } else { receipt.packets.into() };
@@ -172,7 +177,7 @@ impl Switch {
         let payload = transit.bursts[0].payload;
         match transit.data {
             Data::Bytes(bytes) => {
-                Ok(bytes[payload.offset as usize..][..payload.length as usize].into())
+                Ok(bytes[payload.start as usize..][..payload.length as usize].into())
             }
             Data::Spans(spans) => {
                 let lender = transit.lender().expect("spans have a sender");
@@ -190,7 +195,11 @@ impl Switch {
                 let (count, failure) =
                     self.adapters
                         .call_beside(index, packet.lender(), |hca, memory| {
-                            hca.receive_multicast(&packet.delivery(memory, &self.staging))
+                            hca.receive_multicast(&packet.delivery(
+                                packet.bursts,
+                                memory,
+                                &self.staging,
+                            ))
                         });
                 (copies, unreadable) = (copies + count, unreadable.or(failure));
             }

@@ -163,7 +163,7 @@ impl Hca {
         &mut self,
         number: u32,
         call: impl FnOnce(&mut QueuePair, &mut QpHost) -> T,
-    ) -> (T, Option<Failures>) {
+    ) -> (T, Option<Box<Failures>>) {
         let (qp, srq) = match self.qps[number].srq {
             Some(srq) => {
                 let [qp, srq] = self.qps.pair_mut([number, srq]);
@@ -184,6 +184,7 @@ impl Hca {
                 monitor: &mut self.monitor,
             },
             spans: &mut self.spans,
+            runs: Default::default(),
             failures: None,
         };
         let outcome = call(&mut qp.transport, &mut host);

@@ -205,7 +205,8 @@ impl Cq {
         };
         let mut totals = [0; 8];
         let address = shadow + offset_of!(CqShadow, arm_solicited_total) as u64;
-        (guest.memory.read(address, &mut totals)).map_err(|failure| self.lose(failure, guest))?;
+        (guest.memory.read_array(address, &mut totals))
+            .map_err(|failure| self.lose(failure, guest))?;
         let old = replace(&mut self.armings, totals);
         if old[..4] != totals[..4] {
             self.arm(Level::Solicited);

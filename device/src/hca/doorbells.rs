@@ -6,9 +6,10 @@ use ehca_qp::{Nanos, Transport};
 use super::adapter::Hca;
 use super::queue_pairs::Watch;
 use super::quirks;
-use super::schedule::{Idle, MAX_WATCHED, Watched};
+use super::schedule::{MAX_WATCHED, Watched};
 use super::work_queues::{SQ_KICK, SQ_TOTAL};
 use crate::memory::Intent;
+use crate::time::NEVER;
 
 /// With so few shadows to poll, each one's next entry is fetched beside its total, to save a cache miss.
 const FEW_WATCHED: usize = 8;
@@ -150,9 +151,9 @@ fn read_send_total(hca: &mut Hca, number: u32) -> bool {
 /// Reads a send queue's shadow now, and has each step go on doing so.
 pub(super) fn watch_sends(hca: &mut Hca, number: u32) {
     let (qp, schedule) = (&mut hca.qps[number], &mut hca.schedule);
-    if qp.queues.shadow.is_none() || qp.queues.send.is_none() {
+    let Some(shadow) = qp.queues.shadow.filter(|_| qp.queues.send.is_some()) else {
         return;
-    }
+    };
     if qp.watch != Watch::Off {
         qp.watch = Watch::Active;
     } else if schedule.watched.len() >= MAX_WATCHED {
@@ -163,7 +164,10 @@ pub(super) fn watch_sends(hca: &mut Hca, number: u32) {
         schedule.watched.push(Watched {
             number,
             input: schedule.input,
-            idle: None,
+            total_address: shadow + SQ_TOTAL,
+            next_entry: 0,
+            idle_total: 0,
+            idle_since: NEVER,
         });
         set_send_kick(hca, number, false);
     }
@@ -175,7 +179,7 @@ pub(super) fn watch_sends(hca: &mut Hca, number: u32) {
 fn poll_shadow(hca: &mut Hca, place: usize, patience: Nanos) -> bool {
     let (watched, now) = (&mut hca.schedule.watched[place], hca.monitor.now);
     let number = watched.number;
-    watched.idle = None;
+    watched.idle_since = NEVER;
     if !hca.is_running() {
         // Resuming looks at every shadow.
         hca.qps[number].watch = Watch::Off;
@@ -185,23 +189,11 @@ fn poll_shadow(hca: &mut Hca, place: usize, patience: Nanos) -> bool {
     let qp = &hca.qps[number];
     // A failed queue's total may be nonsense, which should be reported once for each kick.
     let is_sound = qp.state() != QpState::ERR;
-    hca.qps[number].watch = match qp.watch {
+    let before = qp.watch;
+    let watch = match before {
         _ if has_moved => Watch::Active,
         Watch::Active if is_sound => Watch::IdleSince(now),
-        Watch::IdleSince(since) if is_sound && now - since < patience => {
-            let (posted, queues) = (qp.transport.posted_sends(), &qp.queues);
-            let idle = queues
-                .shadow
-                .zip(queues.send.as_ref())
-                .map(|(shadow, ring)| Idle {
-                    total_address: shadow + SQ_TOTAL,
-                    total: posted as u32,
-                    next_entry: ring.address(posted),
-                    since,
-                });
-            hca.schedule.watched[place].idle = idle;
-            return false;
-        }
+        Watch::IdleSince(since) if is_sound && now - since < patience => before,
         Watch::Active | Watch::IdleSince(_) | Watch::Off => {
             set_send_kick(hca, number, true);
             if read_send_total(hca, number) {
@@ -212,7 +204,14 @@ fn poll_shadow(hca: &mut Hca, place: usize, patience: Nanos) -> bool {
             }
         }
     };
-    true
+    let (qp, watched) = (&mut hca.qps[number], &mut hca.schedule.watched[place]);
+    qp.watch = watch;
+    if let (Watch::IdleSince(since), Some(ring)) = (watch, &qp.queues.send) {
+        let posted = qp.transport.posted_sends();
+        (watched.idle_since, watched.idle_total) = (since, posted as u32);
+        watched.next_entry = ring.address(posted);
+    }
+    watch != before || !matches!(watch, Watch::IdleSince(_))
 }
 
 impl Hca {
@@ -223,18 +222,17 @@ impl Hca {
     #[inline]
     pub(crate) fn poll_shadows(&mut self, patience: Nanos) -> Option<u64> {
         let (schedule, memory, now) = (&mut self.schedule, &self.memory, self.monitor.now);
-        let are_few = schedule.watched.len() <= FEW_WATCHED;
-        let is_idle = |idle: &Idle| {
-            if are_few {
-                memory.prefetch(idle.next_entry, 2, Intent::Read);
-            }
-            now - idle.since < patience && memory.is_unchanged(idle.total_address, idle.total)
-        };
-        for (place, watched) in schedule.watched.iter().enumerate() {
-            if !watched.idle.as_ref().is_some_and(is_idle) {
-                schedule.changed.push(place);
-            }
+        if schedule.watched.len() <= FEW_WATCHED {
+            (schedule.watched.iter())
+                .for_each(|it| memory.prefetch(it.next_entry, 2, Intent::Read));
         }
+        let words = schedule.watched.iter().map(|watched| {
+            let is_patient = now
+                .checked_sub(watched.idle_since)
+                .is_some_and(|idle| idle < patience);
+            is_patient.then_some((watched.total_address, watched.idle_total))
+        });
+        memory.find_changed(words, |place| schedule.changed.push(place));
         match schedule.changed.is_empty() {
             true => None,
             false => self.poll_changed_shadows(patience),

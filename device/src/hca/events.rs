@@ -142,7 +142,7 @@ impl Guest<'_> {
                 .trace(eq.subject, || Traced::Interrupt { vector, lost });
             if !lost {
                 self.monitor.counters.interrupts += 1;
-                if let Some(tap) = &self.memory.tap {
+                if let Some(tap) = self.memory.tap() {
                     tap.borrow_mut().interrupt(vector);
                 }
                 sink.raise(vector);

@@ -1,16 +1,19 @@
 //! The adapter, as one queue pair's transport sees it for the length of a batch.
 
+use std::cell::Cell;
+
 use ehca_mmio::completion::{CompletionFlags, Cqe, Status};
 use ehca_mmio::event::EventCode;
 use ehca_mmio::query::ErrorCause;
 use ehca_mmio::work::{Bind, Operation};
 use ehca_qp::{
-    Access, Denied, Header, Host, Nanos, Payload, PlaceError, Port, Service, Sge, Span, UpdateError,
+    Access, Denied, ENTRY_PIECE, Header, Host, Nanos, Payload, PlaceError, Port, Service, Sge,
+    Span, UpdateError,
 };
 
 use super::completions::{Completions, CqFailure};
 use super::events::Guest;
-use super::keys::{Denial, Keys, is_remote};
+use super::keys::{Denial, Keys, Run, is_remote};
 use super::ports::{MULTICAST_LIDS, Ports};
 use super::work_queues::WorkQueues;
 use crate::memory::{CopyFailure, Intent, Source, Unreachable, Why};
@@ -49,7 +52,9 @@ pub(super) struct QpHost<'a> {
     pub(super) guest: Guest<'a>,
     /// Room for the spans of a scatter list that is being written to.
     pub(super) spans: &'a mut Vec<Span>,
-    pub(super) failures: Option<Failures>,
+    /// The region that was last found for a receive, and for the data of a send. No call changes a region.
+    pub(super) runs: [Cell<Run>; 2],
+    pub(super) failures: Option<Box<Failures>>,
 }
 
 impl QpHost<'_> {
@@ -63,6 +68,29 @@ impl QpHost<'_> {
         match access == Access::Receive {
             true => self.queues.receive_pd,
             false => self.queues.pd,
+        }
+    }
+
+    /// The DMA address of `length` bytes from `offset` of `list`, if they are one run in its first entry.
+    #[inline(always)]
+    fn locate(&self, list: &[Sge], access: Access, offset: u32, length: u32) -> Option<u64> {
+        let sge = (list.first()).filter(|sge| length > 0 && offset + length <= sge.length)?;
+        let unkept = Cell::default();
+        let run = match access {
+            Access::Receive => &self.runs[0],
+            Access::Send => &self.runs[1],
+            Access::Fetch | Access::RemoteRead | Access::RemoteWrite | Access::RemoteAtomic => {
+                &unkept
+            }
+        };
+        match run.get().locate(sge) {
+            Some(address) => Some(address + u64::from(offset)),
+            None => (self.keys).translate_run(
+                (self.domain(access), access.rights()),
+                *sge,
+                (offset, length),
+                run,
+            ),
         }
     }
 
@@ -182,7 +210,7 @@ impl Host for QpHost<'_> {
         (self.queues.send.as_ref()).map_or(0, |ring| ring.slot(entry) as u16)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_receive(&mut self) -> Option<u64> {
         match &mut self.queues.receive {
             Some(queue) if queue.has_plenty() => Some(queue.take()),
@@ -191,10 +219,10 @@ impl Host for QpHost<'_> {
     }
 
     #[inline(always)]
-    fn read_entry(&self, address: u64, into: &mut [u8]) -> Result<(), AccessError> {
+    fn read_entry(&self, address: u64, into: &mut [u8; ENTRY_PIECE]) -> Result<(), AccessError> {
         let memory = self.guest.memory;
         memory.prefetch(address.wrapping_add(READ_AHEAD), 2, Intent::Read);
-        memory.read(address, into).map_err(AccessError::Dma)
+        memory.read_array(address, into).map_err(AccessError::Dma)
     }
 
     #[inline]
@@ -205,14 +233,18 @@ impl Host for QpHost<'_> {
         offset: u32,
         length: u32,
         spans: &mut Vec<Span>,
-    ) -> Result<(), AccessError> {
-        let needs = (self.domain(access), access.rights());
-        if let Some(address) = self.keys.translate_run(needs, list, offset, length) {
-            spans.push(Span { address, length });
-            return Ok(());
+    ) -> Result<Payload, AccessError> {
+        if let Some(address) = self.locate(list, access, offset, length) {
+            return Ok(Payload::run(address, length));
         }
+        let needs = (self.domain(access), access.rights());
+        let first_span = Some(spans.len() as u32);
         (self.keys.translate(needs, list, offset, length, spans))
-            .map_err(|(denial, sge)| AccessError::Key(denial, sge, access))
+            .map_err(|(denial, sge)| AccessError::Key(denial, sge, access))?;
+        Ok(Payload {
+            first_span,
+            ..Payload::run(0, length)
+        })
     }
 
     #[cold]
@@ -248,16 +280,15 @@ impl Host for QpHost<'_> {
     fn place(
         &mut self,
         source: &Source,
-        payload: Payload,
+        payload: &Payload,
         list: &[Sge],
         access: Access,
         offset: u32,
     ) -> Result<(), PlaceError> {
-        let needs = (self.domain(access), access.rights());
-        match self.keys.translate_run(needs, list, offset, payload.length) {
+        match self.locate(list, access, offset, payload.length) {
             Some(address) => (self.guest.memory.copy_to_run(source, payload, address))
                 .map_err(|failure| self.copy_failed(failure))?,
-            None => self.place_in_spans((source, payload), list, access, offset)?,
+            None => self.place_in_spans((source, *payload), list, access, offset)?,
         }
         self.guest.monitor.counters.bytes_received += u64::from(payload.length);
         Ok(())

@@ -1,5 +1,6 @@
 //! The key table. Memory regions and windows lead from a key and a virtual address to DMA addresses.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use ehca_mmio::hypercall::{PageSize, ResourceType, Rights};
@@ -188,6 +189,25 @@ pub(super) fn is_remote(rights: Rights) -> bool {
 /// The protection domain that a key must belong to, and the rights that it must grant.
 pub(super) type Needs = (u32, Rights);
 
+/// All that one key grants, where that is one run of DMA addresses.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Run {
+    key: u32,
+    address: u64,
+    length: u64,
+    dma_address: u64,
+}
+
+impl Run {
+    /// The DMA address of a range that is not empty, if the run has it.
+    #[inline(always)]
+    pub(super) fn locate(&self, range: &Sge) -> Option<u64> {
+        let offset = range.address.wrapping_sub(self.address);
+        let is_within = offset < self.length && u64::from(range.length) <= self.length - offset;
+        (range.key == self.key && is_within).then(|| self.dma_address + offset)
+    }
+}
+
 /// Windows are numbered after regions, so a key names only one of either.
 pub(super) struct Keys {
     pub(super) regions: Table<Region>,
@@ -221,21 +241,27 @@ impl Keys {
         }
     }
 
-    /// What [`Self::translate`] would give, if that is one run in the list's first entry.
-    #[inline]
+    /// The DMA address of `length` bytes, at least one, from `offset` of `range`, if they are granted and
+    /// plainly one run. If all that the key grants is one run, that is left in `whole`.
+    #[inline(never)]
     pub(super) fn translate_run(
         &self,
         needs: Needs,
-        list: &[Sge],
-        offset: u32,
-        length: u32,
+        range: Sge,
+        (offset, length): (u32, u32),
+        whole: &Cell<Run>,
     ) -> Option<u64> {
-        let (sge, end) = (*list.first()?, u64::from(offset) + u64::from(length));
-        if length == 0 || end > sge.length.into() {
-            return None;
+        let region = self.authorize(needs, range).ok()?;
+        let Grant { key, address, .. } = region.grant;
+        if region.pages.is_one_run && key == range.key {
+            whole.set(Run {
+                key,
+                address,
+                length: region.grant.length,
+                dma_address: region.run(address, 1)?,
+            });
         }
-        let region = self.authorize(needs, sge).ok()?;
-        region.run(sge.address + u64::from(offset), length)
+        region.run(range.address + u64::from(offset), length)
     }
 
     /// Adds to `spans` the DMA addresses of `length` bytes from `offset` of a scatter list.

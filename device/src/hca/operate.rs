@@ -42,7 +42,7 @@ impl Hca {
     pub(crate) fn set_paused(&mut self, paused: bool) {
         let was_paused = replace(&mut self.paused, paused);
         // Each shadow needs a full look, which lets go of a paused adapter's.
-        (self.schedule.watched.iter_mut()).for_each(|watched| watched.idle = None);
+        (self.schedule.watched.iter_mut()).for_each(|watched| watched.idle_since = NEVER);
         if was_paused && !paused {
             self.memory.refresh();
             self.guest().release_notifications();

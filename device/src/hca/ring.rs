@@ -7,13 +7,23 @@ use ehca_mmio::PAGE_SIZE;
 /// A ring is all of its pages, or one block that is smaller than a page.
 pub(super) struct Ring {
     pages: Vec<u64>,
-    /// The first address, while each page starts where the one before it ends.
-    run: Option<u64>,
+    /// Each page starts where the one before it ends.
+    is_one_run: bool,
     size: u32,
     entry_size_log: u32,
     slots: u32,
-    /// The first entry and the number of the lap last asked about, which save a division.
-    lap: Cell<(u64, u64)>,
+    /// The stretch that was last asked about, which saves a division.
+    recent: Cell<Stretch>,
+}
+
+/// Entries of one lap that lie side by side.
+#[derive(Clone, Copy, Default)]
+struct Stretch {
+    first: u64,
+    count: u64,
+    address: u64,
+    /// The valid bit of their lap: set on the first, and inverted on each later one.
+    valid: bool,
 }
 
 impl Ring {
@@ -28,11 +38,11 @@ impl Ring {
     pub(super) fn of_size(size: u32, entry_size: u32) -> Self {
         Self {
             pages: Vec::new(),
-            run: None,
+            is_one_run: true,
             size,
             entry_size_log: entry_size.ilog2(),
             slots: size / entry_size,
-            lap: Cell::default(),
+            recent: Cell::default(),
         }
     }
 
@@ -65,28 +75,13 @@ impl Ring {
     }
 
     pub(super) fn add_page(&mut self, address: u64) {
-        self.run = match self.pages.last() {
-            None => Some(address),
-            Some(last) => (self.run).filter(|_| last.checked_add(PAGE_SIZE) == Some(address)),
-        };
+        let follows = |last: &u64| last.checked_add(PAGE_SIZE) == Some(address);
+        self.is_one_run &= self.pages.last().is_none_or(follows);
         self.pages.push(address);
     }
 
-    /// An entry's lap and slot.
-    #[inline]
-    fn place(&self, entry: u64) -> (u64, u64) {
-        let (slots, (first, lap)) = (u64::from(self.slots), self.lap.get());
-        if entry.wrapping_sub(first) < slots {
-            return (lap, entry - first);
-        }
-        std::hint::cold_path();
-        self.lap.set((entry - entry % slots, entry / slots));
-        (entry / slots, entry % slots)
-    }
-
-    #[inline]
     pub(super) fn slot(&self, entry: u64) -> u64 {
-        self.place(entry).1
+        entry % u64::from(self.slots)
     }
 
     /// The DMA address of an entry, counted from the ring's first use. All pages must be registered.
@@ -95,15 +90,41 @@ impl Ring {
         self.locate(entry).0
     }
 
-    /// The same, and its valid bit: set on the first lap, and inverted on each later one.
-    #[inline]
+    /// The same, and its valid bit.
+    #[inline(always)]
     pub(super) fn locate(&self, entry: u64) -> (u64, bool) {
-        let (lap, slot) = self.place(entry);
-        let offset = slot << self.entry_size_log;
-        let address = match self.run {
-            Some(start) => start + offset,
-            None => self.pages[(offset / PAGE_SIZE) as usize] + offset % PAGE_SIZE,
+        let recent = self.recent.get();
+        match entry.wrapping_sub(recent.first) {
+            index if index < recent.count => (
+                recent.address + (index << self.entry_size_log),
+                recent.valid,
+            ),
+            _ => self.locate_afresh(entry),
+        }
+    }
+
+    #[cold]
+    fn locate_afresh(&self, entry: u64) -> (u64, bool) {
+        let (slots, shift) = (u64::from(self.slots), self.entry_size_log);
+        let (lap, slot) = (entry / slots, entry % slots);
+        let (page, index, count) = match self.is_one_run {
+            true => (0, slot, slots),
+            false => {
+                let offset = slot << shift;
+                (
+                    offset / PAGE_SIZE,
+                    (offset % PAGE_SIZE) >> shift,
+                    PAGE_SIZE >> shift,
+                )
+            }
         };
-        (address, lap.is_multiple_of(2))
+        let stretch = Stretch {
+            first: entry - index,
+            count,
+            address: self.pages[page as usize],
+            valid: lap.is_multiple_of(2),
+        };
+        self.recent.set(stretch);
+        (stretch.address + (index << shift), stretch.valid)
     }
 }

@@ -62,16 +62,13 @@ pub(super) struct Watched {
     pub(super) number: u32,
     /// The input that began the watch, by which the subnet orders the work that one poll finds.
     pub(super) input: u64,
-    pub(super) idle: Option<Idle>,
-}
-
-/// Enough to see that a send queue is still idle, without a look at its queue pair.
-#[derive(Clone, Copy)]
-pub(super) struct Idle {
+    /// The DMA addresses of `sq_total`, and of the entry that will be posted next.
     pub(super) total_address: u64,
-    pub(super) total: u32,
     pub(super) next_entry: u64,
-    pub(super) since: Nanos,
+    /// While it has this value the queue is still idle, which can be seen without a look at its queue pair.
+    pub(super) idle_total: u32,
+    /// Since when it has been so, or [`NEVER`] if it needs that look.
+    pub(super) idle_since: Nanos,
 }
 
 #[derive(Default)]

@@ -40,7 +40,6 @@ pub(crate) struct Receipt {
     pub(crate) unreadable: Option<Unreachable>,
 }
 
-#[inline]
 fn count_packets(bursts: &[Burst]) -> u32 {
     bursts.iter().fold(0, |sum, burst| sum + burst.packets)
 }
@@ -52,18 +51,17 @@ impl Hca {
         self.schedule.ready.pop_front()
     }
 
+    /// Ends a turn that is used up or has no more work, and says whether it has. A queue pair that still
+    /// has work then waits for another.
     #[inline]
-    pub(crate) fn has_work(&self, number: u32) -> bool {
-        self.is_running() && self.qps[number].transport.has_work()
-    }
-
-    /// Ends a turn. A queue pair that still has work waits for another.
-    #[inline]
-    pub(crate) fn end_turn(&mut self, number: u32, has_work: bool) {
-        match has_work {
-            true => self.schedule.ready.push_back(number),
-            false => self.qps[number].is_ready = false,
+    pub(crate) fn try_to_end_turn(&mut self, number: u32, is_used_up: bool) -> bool {
+        let is_running = self.is_running();
+        let qp = &mut self.qps[number];
+        qp.is_ready = is_running && qp.transport.has_work();
+        if qp.is_ready && is_used_up {
+            self.schedule.ready.push_back(number);
         }
+        !qp.is_ready || is_used_up
     }
 
     /// Does one piece of the work that a queue pair has, which may be to fill `batch`.
@@ -74,6 +72,9 @@ impl Hca {
         batch: &mut Batch,
         mut limit: Limit,
     ) -> Progress {
+        if !self.is_running() {
+            return Progress::Idle;
+        }
         // A trace is easier to follow with each message from start to end.
         if self.monitor.is_tracing() {
             limit.bursts = 1;
@@ -96,9 +97,12 @@ impl Hca {
         batch: &Batch,
         outcome: Result<(), Unreadable>,
     ) -> u32 {
-        let mut gone = &batch.bursts[..];
+        let (mut packets, mut bytes) = (batch.packets, batch.bytes);
         if let Err(Unreadable { burst, failure }) = outcome {
-            gone = &gone[..=burst];
+            for unsent in &batch.bursts[burst + 1..] {
+                packets -= unsent.packets;
+                bytes -= u64::from(unsent.payload.length);
+            }
             self.monitor.report_dma(number, failure);
             self.with_transport(number, |transport, host| {
                 transport.unreadable(batch, burst, host)
@@ -106,13 +110,6 @@ impl Hca {
         } else if batch.header.service != Service::Rc {
             self.with_transport(number, |transport, host| transport.sent(host));
         }
-        let add = |(packets, bytes), burst: &Burst| {
-            (
-                packets + burst.packets,
-                bytes + u64::from(burst.payload.length),
-            )
-        };
-        let (packets, bytes) = gone.iter().fold((0, 0), add);
         self.monitor.counters.packets_sent += u64::from(packets);
         self.monitor.counters.bytes_sent += bytes;
         packets
@@ -164,7 +161,7 @@ impl Hca {
         let (received, unreadable) = self.with_transport_and_source(number, |transport, host| {
             transport.receive((header, bursts), &delivery.source, port, host)
         });
-        let packets = count_packets(&bursts[..received.bursts]);
+        let packets = received.packets;
         self.monitor.counters.packets_received += u64::from(packets);
         if let Some(discard) = received.discard {
             let bursts = &bursts[received.bursts - 1..received.bursts];

@@ -16,8 +16,9 @@ fn prefetch(address: usize, intent: Intent) {
     // SAFETY: a prefetch never faults and changes nothing.
     unsafe {
         use std::arch::asm;
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         match intent {
-            Intent::Read => asm!("prefetcht0 [{}]", in(reg) address, options(nomem, nostack)),
+            Intent::Read => _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)),
             Intent::Write => asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack)),
         }
     }

@@ -18,7 +18,19 @@ use crate::error::{Error, require};
 
 /// How often an atomic tries. A guest that keeps winning the race must not keep the subnet waiting.
 const ATOMIC_ATTEMPTS: usize = 1000;
-const IN_RANGE: &str = "the range and its alignment have been checked";
+
+/// For `vm-memory`'s results, where the range and its alignment have been checked.
+trait InRange<T> {
+    fn in_range(self) -> T;
+}
+
+impl<T> InRange<T> for Result<T, vm_memory::VolatileMemoryError> {
+    /// Unlike `expect`, this lets the compiler drop the checks that it can see through.
+    #[inline(always)]
+    fn in_range(self) -> T {
+        self.unwrap_or_else(|_| unreachable!("an access is beyond its range"))
+    }
+}
 
 /// What keeps the memory alive.
 enum Owner {
@@ -210,7 +222,7 @@ pub(super) struct Writable<'a> {
 }
 
 impl Writable<'_> {
-    #[inline]
+    #[inline(always)]
     fn finish(self) -> Result<(), Why> {
         if let Owner::AddressSpace(mark_dirty) = &self.home.owner {
             mark_dirty(self.offset, self.bytes.len());
@@ -238,13 +250,11 @@ impl Writable<'_> {
         self.bytes.copy_from(body);
         let (to, at, last) = (&self.bytes, body.len(), Ordering::Release);
         if let Ok(word) = tail.try_into() {
-            (to.get_atomic_ref::<AtomicU64>(at).expect(IN_RANGE))
-                .store(u64::from_ne_bytes(word), last);
+            (to.get_atomic_ref::<AtomicU64>(at).in_range()).store(u64::from_ne_bytes(word), last);
         } else if let Ok(word) = tail.try_into() {
-            (to.get_atomic_ref::<AtomicU32>(at).expect(IN_RANGE))
-                .store(u32::from_ne_bytes(word), last);
+            (to.get_atomic_ref::<AtomicU32>(at).in_range()).store(u32::from_ne_bytes(word), last);
         } else if let &[byte] = tail {
-            (to.get_atomic_ref::<AtomicU8>(at).expect(IN_RANGE)).store(byte, last);
+            (to.get_atomic_ref::<AtomicU8>(at).in_range()).store(byte, last);
         }
         self.finish()
     }
@@ -252,11 +262,14 @@ impl Writable<'_> {
     /// [`Self::write`] for words that are aligned.
     #[inline(always)]
     pub(super) fn write_words<const N: usize>(self, words: [u64; N]) -> Result<(), Why> {
-        for (index, &word) in words[..N - 1].iter().enumerate() {
-            self.bytes.get_ref(8 * index).expect(IN_RANGE).store(word);
+        for (index, word) in words.into_iter().enumerate() {
+            let order = if index + 1 < N {
+                Ordering::Relaxed
+            } else {
+                Ordering::Release
+            };
+            (self.bytes.get_atomic_ref::<AtomicU64>(8 * index).in_range()).store(word, order);
         }
-        let last = self.bytes.get_atomic_ref::<AtomicU64>(8 * (N - 1));
-        last.expect(IN_RANGE).store(words[N - 1], Ordering::Release);
         self.finish()
     }
 
@@ -269,12 +282,14 @@ impl Writable<'_> {
         macro_rules! ending_in {
             ($atomic:ty, $word:ty) => {{
                 let body = to.len() - size_of::<$word>();
-                let tail = from.get_ref::<$word>(body).expect(IN_RANGE).load();
+                let tail = from.get_ref::<$word>(body).in_range().load();
                 if !source.home.is_gone() {
-                    from.copy_to_volatile_slice(to.subslice(0, body).expect(IN_RANGE));
+                    (from.subslice(0, body).in_range())
+                        .copy_to_volatile_slice(to.subslice(0, body).in_range());
                     if !source.home.is_gone() {
-                        let end = to.get_atomic_ref::<$atomic>(body).expect(IN_RANGE);
+                        let end = to.get_atomic_ref::<$atomic>(body).in_range();
                         end.store(tail, Ordering::Release);
+                        return self.finish().map_err(|_| Gone::Target);
                     }
                 }
             }};
@@ -285,14 +300,13 @@ impl Writable<'_> {
             1 => ending_in!(AtomicU8, u8),
             _ => {}
         }
-        let written = self.finish();
-        source.home.confirm().map_err(|_| Gone::Source)?;
-        written.map_err(|_| Gone::Target)
+        _ = self.finish();
+        source.home.confirm().map_err(|_| Gone::Source)
     }
 
     /// Updates 8 aligned bytes atomically, even against the guest's CPUs, and gives what they were.
     pub(super) fn update(self, update: &dyn Fn([u8; 8]) -> [u8; 8]) -> Result<[u8; 8], Why> {
-        let word = self.bytes.get_atomic_ref::<AtomicU64>(0).expect(IN_RANGE);
+        let word = self.bytes.get_atomic_ref::<AtomicU64>(0).in_range();
         let mut attempts = 0..ATOMIC_ATTEMPTS;
         let apply = |old: u64| {
             attempts

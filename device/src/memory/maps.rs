@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use vm_memory::{GuestAddressSpace, GuestMemoryBackend, MmapRegion};
 
@@ -78,10 +79,13 @@ type Survey = Box<dyn Fn() -> Vec<Map> + Send>;
 pub(super) struct Maps {
     /// By ascending address, and disjoint.
     maps: Vec<Map>,
-    /// The index of the direct map that was last found. It is only a guess.
-    recent: Cell<usize>,
-    /// What turns a DMA address in that map into a host address. It serves only for prefetching.
+    /// The direct map that was last found, or null. It points into `maps`, so a change there clears it.
+    recent: AtomicPtr<Direct>,
+    /// Its first DMA address, and what turns a DMA address in it into a host address.
+    recent_first: Cell<u64>,
     recent_bias: Cell<usize>,
+    /// No map is remembered, so that every access takes the long way.
+    forgets: bool,
     survey: Option<Survey>,
 }
 
@@ -112,9 +116,19 @@ impl Maps {
         }
     }
 
+    /// The only way to change the maps.
+    fn maps_mut(&mut self) -> &mut Vec<Map> {
+        self.recent = AtomicPtr::default();
+        &mut self.maps
+    }
+
+    pub(super) fn set_forgets(&mut self, forgets: bool) {
+        (self.forgets, self.recent) = (forgets, AtomicPtr::default());
+    }
+
     pub(super) fn refresh(&mut self) {
-        if let Some(survey) = &self.survey {
-            self.maps = survey();
+        if let Some(maps) = self.survey.as_ref().map(|survey| survey()) {
+            *self.maps_mut() = maps;
         }
     }
 
@@ -154,7 +168,7 @@ impl Maps {
             Backing::Absent => Place::Absent,
         };
         let map = Map { first, last, place };
-        self.maps.insert(touched.start, map);
+        self.maps_mut().insert(touched.start, map);
         Ok(())
     }
 
@@ -163,13 +177,13 @@ impl Maps {
         let is_whole = |map: &Map| first <= map.first && map.last <= last;
         let are_whole = self.maps[touched.clone()].iter().all(is_whole);
         require(are_whole, "the range covers only part of a map")?;
-        self.maps.drain(touched);
+        self.maps_mut().drain(touched);
         Ok(())
     }
 
     pub(super) fn unmap_all(&mut self) {
         if self.survey.is_none() {
-            self.maps.clear();
+            self.maps_mut().clear();
         }
     }
 
@@ -179,8 +193,9 @@ impl Maps {
         let index = self.maps.partition_point(|map| map.last < address);
         let map = self.maps.get(index).filter(|map| map.first <= address);
         let map = map.ok_or(Why::Unmapped.at(address))?;
-        if let Place::Direct(direct) = &map.place {
-            self.recent.set(index);
+        if let (Place::Direct(direct), false) = (&map.place, self.forgets) {
+            (self.recent).store(std::ptr::from_ref(direct).cast_mut(), Ordering::Relaxed);
+            self.recent_first.set(map.first);
             (self.recent_bias).set(direct.host_address().wrapping_sub(map.first as usize));
         }
         let room = (map.last - address).saturating_add(1);
@@ -190,11 +205,9 @@ impl Maps {
     /// The direct map that was last found, and the offset that `address` would have in it.
     #[inline]
     pub(super) fn recent(&self, address: u64) -> Option<(&Direct, u64)> {
-        let map = self.maps.get(self.recent.get())?;
-        match &map.place {
-            Place::Direct(direct) => Some((direct, address.wrapping_sub(map.first))),
-            Place::Process(_) | Place::Absent => None,
-        }
+        // SAFETY: `find` took the pointer from `maps`, which have not changed since, or it would be null.
+        let direct = unsafe { self.recent.load(Ordering::Relaxed).as_ref() }?;
+        Some((direct, address.wrapping_sub(self.recent_first.get())))
     }
 
     /// Where `address` is in our address space, if it is in the recent map. Otherwise it is nonsense.

@@ -3,7 +3,7 @@
 //! Most fall in the same map as the one before, and go straight there. The rest, and all that a recording
 //! has to see, take the long way.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use vm_memory::{GuestAddressSpace, GuestMemoryBackend};
 
@@ -18,7 +18,9 @@ use crate::error::Error;
 #[derive(Default)]
 pub struct Memory {
     pub(super) maps: Maps,
-    pub(crate) tap: Option<Box<RefCell<Tap>>>,
+    /// Where the last payload went, and how far that was from the one before.
+    stride: Cell<(u64, u64)>,
+    pub(super) tap: Option<Box<RefCell<Tap>>>,
 }
 
 impl Memory {
@@ -39,8 +41,17 @@ impl Memory {
     {
         Self {
             maps: Maps::of_address_space(space),
-            tap: None,
+            ..Self::default()
         }
+    }
+
+    pub(crate) fn tap(&self) -> Option<&RefCell<Tap>> {
+        self.tap.as_deref()
+    }
+
+    pub(crate) fn set_tap(&mut self, tap: Option<Box<RefCell<Tap>>>) {
+        self.maps.set_forgets(tap.is_some());
+        self.tap = tap;
     }
 
     /// Looks at a VMM's address space again.
@@ -60,16 +71,16 @@ impl Memory {
         self.maps.unmap_all();
     }
 
-    /// A range of the recent map, unless a recording has to see the access.
-    #[inline]
+    /// A range of the recent map. There is none while a recording has to see each access.
+    #[inline(always)]
     pub(super) fn recent_readable(&self, address: u64, length: usize) -> Option<Readable<'_>> {
-        let (direct, offset) = self.maps.recent(address).filter(|_| self.tap.is_none())?;
+        let (direct, offset) = self.maps.recent(address)?;
         direct.readable(offset, length)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn recent_writable(&self, address: u64, length: usize) -> Option<Writable<'_>> {
-        let (direct, offset) = self.maps.recent(address).filter(|_| self.tap.is_none())?;
+        let (direct, offset) = self.maps.recent(address)?;
         direct.writable(offset, length)
     }
 
@@ -77,6 +88,17 @@ impl Memory {
     #[inline]
     pub(crate) fn prefetch(&self, address: u64, lines: usize, intent: Intent) {
         prefetch_lines(self.maps.guess_host_address(address), lines, intent);
+    }
+
+    /// Notes where a payload goes. Evenly spaced buffers are a pool being filled, so a later one is fetched.
+    #[inline(always)]
+    pub(super) fn prefetch_next_buffer(&self, address: u64) {
+        let (last, last_step) = self.stride.get();
+        let step = address.wrapping_sub(last);
+        self.stride.set((address, step));
+        if step == last_step {
+            self.prefetch(address.wrapping_add(step.wrapping_mul(4)), 1, Intent::Write);
+        }
     }
 
     /// Checks that a range is mapped, without touching it.
@@ -95,7 +117,6 @@ impl Memory {
     }
 
     /// An aligned read of 4 or 8 bytes is atomic, and later reads stay behind it.
-    #[inline(always)]
     pub(crate) fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Unreachable> {
         match self.recent_readable(address, into.len()) {
             Some(range) => range.read(into).map_err(|why| why.at(address)),
@@ -103,17 +124,46 @@ impl Memory {
         }
     }
 
-    #[inline]
+    /// [`Self::read`] of a size that is known, of which the compiler loads only the bytes that are used.
+    #[inline(always)]
+    pub(crate) fn read_array<const N: usize>(
+        &self,
+        address: u64,
+        into: &mut [u8; N],
+    ) -> Result<(), Unreachable> {
+        if let Some(range) = self.recent_readable(address, N) {
+            return range.read(into).map_err(|why| why.at(address));
+        }
+        let mut bytes = [0; N];
+        self.read_anywhere(address, &mut bytes)?;
+        *into = bytes;
+        Ok(())
+    }
+
+    #[inline(always)]
     pub(crate) fn read_u32(&self, address: u64) -> Result<u32, Unreachable> {
         let mut bytes = [0; 4];
-        self.read(address, &mut bytes)?;
+        self.read_array(address, &mut bytes)?;
         Ok(u32::from_be_bytes(bytes))
     }
 
-    /// Whether a word is sure to be `value`. A recording needs a real read, so then none is.
+    /// Visits the index of each word, an address and a value, that is missing or not sure to be as given.
+    /// A recording needs real reads, so then none is sure.
     #[inline]
-    pub(crate) fn is_unchanged(&self, address: u64, value: u32) -> bool {
-        self.tap.is_none() && self.read_u32(address).is_ok_and(|found| found == value)
+    pub(crate) fn find_changed(
+        &self,
+        words: impl Iterator<Item = Option<(u64, u32)>>,
+        mut visit: impl FnMut(usize),
+    ) {
+        let is_tapped = self.tap.is_some();
+        for (index, word) in words.enumerate() {
+            let is_same = |(address, value)| {
+                !is_tapped && self.read_u32(address).is_ok_and(|found| found == value)
+            };
+            if !word.is_some_and(is_same) {
+                visit(index);
+            }
+        }
     }
 
     #[cold]

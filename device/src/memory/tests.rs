@@ -16,7 +16,7 @@ use super::{Backing, Memory, Source, Staging, Why};
 fn one_page(is_recorded: bool) -> (Memory, Arc<MmapRegion>) {
     let (mut memory, page) = (Memory::new(), Arc::new(MmapRegion::new(4096).unwrap()));
     (memory.map(0, 4096, Backing::Mapped(Arc::clone(&page)))).unwrap();
-    memory.tap = is_recorded.then(Tap::recording);
+    memory.set_tap(is_recorded.then(Tap::recording));
     (memory, page)
 }
 
@@ -84,21 +84,24 @@ fn each_kind_of_write_marks_its_pages_dirty_and_no_read_does() {
     memory.write(page(1), &[1, 2]).unwrap();
     memory.write_words(page(3), [1, 2]).unwrap();
     memory.update(page(5), &add_one).unwrap();
-    let spans = [0, 8].map(|number| Span {
-        address: page(number),
-        length: 64,
-    });
     let source = Source::Guest {
         memory: None,
-        spans: &spans[..1],
+        spans: &[],
         staging: &Staging::default(),
     };
-    let payload = Payload {
-        length: 64,
-        ..Payload::default()
-    };
-    assert!(memory.copy_to_run(&source, payload, page(6)).is_ok());
-    assert!(memory.copy_to_spans(&source, payload, &spans[1..]).is_ok());
+    let (payload, address) = (Payload::run(page(0), 64), page(8));
+    assert!(memory.copy_to_run(&source, &payload, page(6)).is_ok());
+    assert!(
+        (memory.copy_to_spans(
+            &source,
+            payload,
+            &[Span {
+                address,
+                length: 64
+            }]
+        ))
+        .is_ok()
+    );
 
     let bitmap = guest.iter().next().unwrap().bitmap();
     let dirty = (0..10).filter(|number| bitmap.dirty_at((number * page_size) as usize));

@@ -41,16 +41,27 @@ fn skip(span: &mut Span, count: u32) {
 
 /// The runs that hold a payload. None is empty.
 fn runs(spans: &[Span], payload: Payload) -> impl Iterator<Item = Span> {
-    let (mut offset, mut left) = (payload.offset, payload.length);
-    let cut = move |&span: &Span| {
-        let (mut span, is_wanted) = (span, left > 0);
+    let (only, spans, mut offset) = match payload.first_span {
+        Some(first) => (None, &spans[first as usize..], payload.start as u32),
+        None => (
+            Some(Span {
+                address: payload.start,
+                length: payload.length,
+            }),
+            &[][..],
+            0,
+        ),
+    };
+    let mut left = payload.length;
+    let cut = move |mut span: Span| {
+        let is_wanted = left > 0;
         let skipped = offset.min(span.length);
         skip(&mut span, skipped);
         span.length = span.length.min(left);
         (offset, left) = (offset - skipped, left - span.length);
         is_wanted.then_some(span)
     };
-    let spans = spans[payload.span as usize..].iter();
+    let spans = only.into_iter().chain(spans.iter().copied());
     spans.map_while(cut).filter(|span| span.length > 0)
 }
 
@@ -97,8 +108,8 @@ impl Memory {
             return self.update(span.address, update);
         }
         let whole = Payload {
-            length: 8,
-            ..Payload::default()
+            first_span: Some(0),
+            ..Payload::run(0, 8)
         };
         let mut old = [0; 8];
         old.copy_from_slice(&self.gather(spans, whole)?);
@@ -110,24 +121,27 @@ impl Memory {
     pub(crate) fn copy_to_run(
         &self,
         source: &Source,
-        payload: Payload,
+        payload: &Payload,
         to: u64,
     ) -> Result<(), CopyFailure> {
-        let length = payload.length;
-        if let Source::Guest { memory, spans, .. } = source
-            && let Some(span) = spans.get(payload.span as usize)
-            && payload.offset + length <= span.length
-            && let from = span.address.wrapping_add(payload.offset.into())
+        let Payload {
+            start,
+            length,
+            first_span,
+        } = *payload;
+        self.prefetch_next_buffer(to);
+        if let (Source::Guest { memory, .. }, None) = (source, first_span)
             && let Some(source) = memory
                 .unwrap_or(self)
-                .recent_readable(from, length as usize)
+                .recent_readable(start, length as usize)
             && let Some(target) = self.recent_writable(to, length as usize)
         {
-            return copy_range((source, from), (target, to));
+            return copy_range((source, start), (target, to));
         }
+        std::hint::cold_path();
         self.copy_to_spans(
             source,
-            payload,
+            *payload,
             &[Span {
                 address: to,
                 length,
@@ -150,7 +164,7 @@ impl Memory {
                 staging,
             } => (memory.unwrap_or(self), spans, staging),
             Source::Bytes(bytes) => {
-                let bytes = &bytes[payload.offset as usize..][..payload.length as usize];
+                let bytes = &bytes[payload.start as usize..][..payload.length as usize];
                 return self.scatter(target, bytes).map_err(CopyFailure::Target);
             }
         };

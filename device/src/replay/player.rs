@@ -226,7 +226,7 @@ impl Replay {
     fn install_guest(&self, adapter: usize) {
         let all = Arc::clone(&self.guests);
         let tap = Some(Tap::replaying(Guest { adapter, all }));
-        (self.subnet.lock().fabric).with(adapter, |hca, _| hca.memory.tap = tap);
+        (self.subnet.lock().fabric).with(adapter, |hca, _| hca.memory.set_tap(tap));
     }
 
     /// Empties the adapters' taps.

@@ -1,12 +1,11 @@
 //! The requester: the send queue, from posting to completion.
 //!
-//! `transmit` turns requests into packets, `responses` retires them, and `timer` retries.
+//! `transmit` turns requests into packets, with `small` for the commonest, `responses` retires them, and `timer` retries.
 
 mod responses;
+mod small;
 mod timer;
 mod transmit;
-
-use std::collections::VecDeque;
 
 use ehca_mmio::completion::{Cqe, Status};
 use ehca_mmio::control::QpState;
@@ -75,7 +74,8 @@ pub(crate) struct Requester {
     posted: u64,
     /// Entries completed since RESET: the number of the front of `window`.
     completed: u64,
-    window: VecDeque<Started>,
+    /// The requests that have started, oldest first. It grows with use, up to the send window.
+    window: Vec<Started>,
     /// The index in `window` of the request that `next_psn` belongs to.
     cursor: usize,
     /// Reads and atomics in `window`.
@@ -103,11 +103,11 @@ pub(crate) struct Requester {
 }
 
 impl Requester {
-    pub(crate) fn new(sges: usize, window: usize) -> Self {
+    pub(crate) fn new(sges: usize) -> Self {
         Self {
             posted: 0,
             completed: 0,
-            window: VecDeque::with_capacity(if sges == 0 { 0 } else { window }),
+            window: Vec::new(),
             cursor: 0,
             fetching: 0,
             blocked: false,
@@ -137,6 +137,18 @@ impl Requester {
         self.start_at(self.high_psn);
     }
 
+    /// Follows the removal of requests from the window.
+    #[inline]
+    fn recount_fetches(&mut self) {
+        if self.fetching > 0 {
+            let fetching = self
+                .window
+                .iter()
+                .filter(|started| fetches(started.operation));
+            self.fetching = fetching.count() as u8;
+        }
+    }
+
     /// Notes that the packets before `end` have been sent.
     #[inline]
     fn raise_high_psn(&mut self, end: Psn) {
@@ -157,10 +169,15 @@ impl QueuePair {
             length: entry.length,
             status: Status::SUCCESS,
             operation: entry.operation,
-            signalled: match self.config.signalling {
-                SignalType::BY_WQE => entry.flags.contains(WorkFlags::SIGNALLED),
-                other => other == SignalType::EVERY,
-            },
+            signalled: self.is_signalled(entry.flags),
+        }
+    }
+
+    #[inline]
+    fn is_signalled(&self, flags: WorkFlags) -> bool {
+        match self.config.signalling {
+            SignalType::BY_WQE => flags.contains(WorkFlags::SIGNALLED),
+            other => other == SignalType::EVERY,
         }
     }
 
@@ -220,12 +237,18 @@ impl QueuePair {
     fn complete_send(&mut self, started: &Started, status: Status, host: &mut impl Host) {
         self.requester.completed += 1;
         if started.signalled || status != Status::SUCCESS {
-            self.write_completion(started, status, host);
+            self.write_completion(self.requester.completed - 1, started, status, host);
         }
     }
 
     #[inline(never)]
-    fn write_completion(&self, started: &Started, status: Status, host: &mut impl Host) {
+    fn write_completion(
+        &self,
+        entry: u64,
+        started: &Started,
+        status: Status,
+        host: &mut impl Host,
+    ) {
         let is_send_side =
             started.operation.name().is_some() && started.operation >= Operation::BIND_MW;
         host.complete(Cqe {
@@ -243,7 +266,7 @@ impl QueuePair {
             }
             .into(),
             status: status.0.into(),
-            wqe_count: host.send_slot(self.requester.completed - 1).into(),
+            wqe_count: host.send_slot(entry).into(),
             ..Cqe::default()
         });
     }
@@ -263,23 +286,29 @@ impl QueuePair {
     }
 
     /// Completes each request at the front of the window that is acknowledged or has failed.
-    #[inline]
     fn retire(&mut self, host: &mut impl Host) {
-        while let Some(&front) = self.requester.window.front() {
-            let requester = &mut self.requester;
-            if front.covers(requester.unacked) {
-                if front.status != Status::SUCCESS {
-                    self.fail_send(front, front.status, host);
-                }
-                return;
+        let (unacked, mut done) = (self.requester.unacked, 0);
+        for started in (self.requester.window.iter()).take_while(|started| !started.covers(unacked))
+        {
+            if started.signalled {
+                let entry = self.requester.completed + done as u64;
+                self.write_completion(entry, started, Status::SUCCESS, host);
             }
-            requester.window.pop_front();
-            requester.cursor = requester.cursor.saturating_sub(1);
-            requester.fetching -= u8::from(fetches(front.operation));
-            requester.blocked = false;
-            self.complete_send(&front, Status::SUCCESS, host);
+            done += 1;
         }
-        self.announce_drain(host);
+        let requester = &mut self.requester;
+        requester.window.drain(..done);
+        requester.completed += done as u64;
+        requester.cursor = requester.cursor.saturating_sub(done);
+        requester.blocked &= done == 0;
+        requester.recount_fetches();
+        match requester.window.first() {
+            Some(&front) if front.status != Status::SUCCESS => {
+                self.fail_send(front, front.status, host)
+            }
+            Some(_) => {}
+            None => self.announce_drain(host),
+        }
     }
 
     pub(crate) fn begin_drain(&mut self, host: &mut impl Host) {

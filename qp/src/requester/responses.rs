@@ -64,7 +64,7 @@ impl QueuePair {
             Syndrome::Ack | Syndrome::Rnr(_) | Syndrome::SequenceError => None,
         };
         if let Some(status) = fatal
-            && (self.requester.window.front()).is_some_and(|oldest| oldest.covers(packet.psn))
+            && (self.requester.window.first()).is_some_and(|oldest| oldest.covers(packet.psn))
         {
             self.fail_oldest(status, host);
             return Ok(());
@@ -144,7 +144,7 @@ impl QueuePair {
         source: H::Source<'_>,
         host: &mut H,
     ) -> Result<(), Unused> {
-        let read = *self.requester.window.front().ok_or(Unused::Unreadable)?;
+        let read = *self.requester.window.first().ok_or(Unused::Unreadable)?;
         let done = burst.psn.since(read.first_psn);
         let (offset, end) = (done * self.mtu, done + burst.packets);
         let is_end = end == read.packets;
@@ -159,7 +159,7 @@ impl QueuePair {
             return Err(Status::BAD_RESPONSE.into());
         };
         let list = self.requester.copy.list.as_slice();
-        (host.place(source, burst.payload, list, Access::Fetch, offset)).map_err(|error| {
+        (host.place(source, &burst.payload, list, Access::Fetch, offset)).map_err(|error| {
             match error {
                 PlaceError::Denied(_) => Unused::Fails(Status::LOCAL_PROTECTION),
                 PlaceError::Source => Unused::Unreadable,

@@ -117,7 +117,7 @@ impl QueuePair {
     }
 
     pub(super) fn fail_oldest(&mut self, status: Status, host: &mut impl Host) {
-        if let Some(&oldest) = self.requester.window.front() {
+        if let Some(&oldest) = self.requester.window.first() {
             self.fail_send(oldest, status, host);
         }
     }

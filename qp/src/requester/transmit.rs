@@ -14,8 +14,8 @@ use super::{Started, Timer};
 use crate::path::gid;
 use crate::work::{SendEntry, Work, fetches};
 use crate::{
-    Access, Batch, Body, Burst, Grh, Header, Host, Limit, MAX_BURST, Psn, QueuePair, Request,
-    Service, Span, Transport,
+    Access, Batch, Body, Burst, Grh, Header, Host, Limit, MAX_BURST, Payload, Psn, QueuePair,
+    Request, Service, Transport,
 };
 
 impl QueuePair {
@@ -53,31 +53,35 @@ impl QueuePair {
         host: &mut impl Host,
     ) {
         batch.earlier_high_psn = self.requester.high_psn;
-        if self.config.transport != Transport::Ud {
+        let is_connected = self.config.transport != Transport::Ud;
+        if is_connected {
             batch.header = self.header_to_peer(host);
+            limit.bursts = limit.bursts.min(host.batch_limit(&batch.header));
         }
         let mut packets = 0;
-        let mut startable = self.startable();
-        loop {
-            let requester = &self.requester;
-            let added = if requester.cursor < requester.window.len() {
+        while packets <= limit.packets && batch.bursts.len() < limit.bursts.max(1) {
+            let added = if self.requester.cursor < self.requester.window.len() {
                 self.resume_request(batch, host)
-            } else if startable > 0 {
-                startable -= 1;
-                self.start_request(batch, host)
             } else {
-                None
+                let room = (limit.bursts.max(1) - batch.bursts.len())
+                    .min(((limit.packets - packets) as usize).saturating_add(1));
+                match self.startable().min(room) {
+                    0 => None,
+                    most if is_connected
+                        && let small @ 1.. = self.start_small_requests(most, batch, host) =>
+                    {
+                        Some(small as u32)
+                    }
+                    _ => self.start_request(batch, host),
+                }
             };
             let Some(added) = added else {
                 break;
             };
-            if packets == 0 {
+            if !is_connected && packets == 0 {
                 limit.bursts = limit.bursts.min(host.batch_limit(&batch.header));
             }
             packets += added;
-            if packets > limit.packets || batch.bursts.len() >= limit.bursts {
-                break;
-            }
         }
         if packets > 0 {
             self.requester.raise_high_psn(self.requester.next_psn);
@@ -88,7 +92,7 @@ impl QueuePair {
     }
 
     /// Puts the next entry in the window and its first burst in the batch. Gives the packets added.
-    #[inline(always)]
+    #[inline(never)]
     fn start_request(&mut self, batch: &mut Batch, host: &mut impl Host) -> Option<u32> {
         let is_first = batch.bursts.is_empty();
         let requester = &mut self.requester;
@@ -122,7 +126,7 @@ impl QueuePair {
         };
         let must_wait = (requester.fetching > 0 && entry.flags.contains(WorkFlags::FENCE))
             || (is_fetch && requester.fetching >= requester.depth)
-            || (requester.window.front()).is_some_and(|front| {
+            || (requester.window.first()).is_some_and(|front| {
                 requester.next_psn.since(front.first_psn) + packets > Psn::WINDOW
             });
         if must_wait {
@@ -143,7 +147,7 @@ impl QueuePair {
         }
         host.started(started.id, started.operation, started.length);
         self.requester.fetching += u8::from(is_fetch);
-        self.requester.window.push_back(started);
+        self.requester.window.push(started);
         added.map_err(|error| self.deny_at_cursor(error, host)).ok()
     }
 
@@ -174,7 +178,7 @@ impl QueuePair {
     }
 
     /// Adds the burst of a request that follows its first `done` packets, and moves on past it.
-    #[inline(always)]
+    #[inline]
     fn add_burst<H: Host>(
         &mut self,
         started: &Started,
@@ -192,20 +196,16 @@ impl QueuePair {
                 burst.solicited =
                     entry.flags.contains(WorkFlags::SOLICITED) && burst.consumes_a_receive();
                 if done > 0 || started.packets > MAX_BURST {
-                    burst = { burst }.part(done, (started.packets - done).min(MAX_BURST));
+                    burst = burst.part(done, (started.packets - done).min(MAX_BURST));
                 }
-                let (offset, length) = (burst.payload.offset, burst.payload.length);
-                (burst.payload.span, burst.payload.offset) = (batch.spans.len() as u32, 0);
-                match entry.inline {
-                    Some(address) => batch.spans.push(Span {
-                        address: address + u64::from(offset),
-                        length,
-                    }),
+                let Payload { start, length, .. } = burst.payload;
+                burst.payload = match entry.inline {
+                    Some(address) => Payload::run(address + start, length),
                     None => {
                         let list = self.requester.copy.list.as_slice();
-                        host.gather(list, Access::Send, offset, length, &mut batch.spans)?;
+                        host.gather(list, Access::Send, start as u32, length, &mut batch.spans)?
                     }
-                }
+                };
             }
             // A read that is sent again asks only for what has not come.
             Request::Read { mut source } => {
@@ -224,7 +224,7 @@ impl QueuePair {
         } else {
             requester.next_psn = burst.psn + burst.packets;
         }
-        batch.bursts.push(burst);
+        batch.push(burst);
         Ok(burst.packets)
     }
 
@@ -317,10 +317,8 @@ impl QueuePair {
             requester.high_psn = batch.earlier_high_psn;
             requester.raise_high_psn(unsent.psn);
             let high_psn = requester.high_psn;
-            let is_unsent = |started: &mut Started| !started.first_psn.is_before(high_psn);
-            while let Some(started) = requester.window.pop_back_if(is_unsent) {
-                requester.fetching -= u8::from(fetches(started.operation));
-            }
+            (requester.window).retain(|started| started.first_psn.is_before(high_psn));
+            requester.recount_fetches();
         }
         if let Some(started) = (requester.window.iter_mut()).find(|started| started.covers(psn)) {
             started.status = Status::LOCAL_PROTECTION;

@@ -5,8 +5,8 @@ use zerocopy::big_endian::U64;
 
 use super::Fatal;
 use crate::{
-    Access, Answer, Batch, Body, Burst, Denied, Discard, Host, MAX_BURST, MAX_MESSAGE, Psn,
-    QueuePair, READ_SLOTS, Response, Sge, Span, Syndrome,
+    Access, Answer, Batch, Body, Burst, Denied, Discard, Host, MAX_BURST, MAX_MESSAGE, Payload,
+    Psn, QueuePair, READ_SLOTS, Response, Sge, Span, Syndrome,
 };
 
 /// Entries below [`READ_SLOTS`] go with the read slots; the rest remember atomics.
@@ -29,7 +29,8 @@ struct Entry {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Answers {
-    entries: [Entry; ENTRIES],
+    /// They are kept apart, since most queue pairs never look at them.
+    entries: Box<[Entry; ENTRIES]>,
     /// One bit for each entry that has packets to send.
     due: u8,
     /// One bit for each entry whose next packet starts a response.
@@ -229,7 +230,7 @@ impl QueuePair {
             _ => self.next_answer(&mut batch.spans, host),
         };
         if let Some(burst) = burst {
-            batch.bursts.push(burst);
+            batch.push(burst);
         }
     }
 
@@ -272,10 +273,12 @@ impl QueuePair {
             (read.packets, read.mtu) = (entry.packets, self.mtu);
             read.payload.length = entry.value as u32;
             let mut burst = read.part(entry.next, count);
-            let offset = std::mem::take(&mut burst.payload.offset);
-            if let Err(fatal) = self.gather_slot(index, offset, burst.payload.length, spans, host) {
-                self.abandon_answers(burst.psn, fatal);
-                return None;
+            match self.gather_slot(index, burst.payload, spans, host) {
+                Ok(payload) => burst.payload = payload,
+                Err(fatal) => {
+                    self.abandon_answers(burst.psn, fatal);
+                    return None;
+                }
             }
             burst
         };
@@ -295,11 +298,10 @@ impl QueuePair {
     fn gather_slot(
         &mut self,
         index: usize,
-        offset: u32,
-        length: u32,
+        part: Payload,
         spans: &mut Vec<Span>,
         host: &mut impl Host,
-    ) -> Result<(), Fatal> {
+    ) -> Result<Payload, Fatal> {
         let [slot_length, key, address] =
             slot(&mut self.registers, index).map(|register| register.get());
         let range = Sge {
@@ -313,8 +315,14 @@ impl QueuePair {
         if slot_length != self.responder.answers.entries[index].value {
             return Err(Fatal::OPERATION);
         }
-        (host.gather(&[range], Access::RemoteRead, offset, length, spans))
-            .map_err(|error| Fatal::access(host.report(error)))
+        (host.gather(
+            &[range],
+            Access::RemoteRead,
+            part.start as u32,
+            part.length,
+            spans,
+        ))
+        .map_err(|error| Fatal::access(host.report(error)))
     }
 
     pub(crate) fn response_unreadable(&mut self, psn: Psn) {

@@ -62,7 +62,7 @@ impl QueuePair {
         }
         (host.place(
             arrival.source,
-            packet.payload,
+            &packet.payload,
             list,
             Access::Receive,
             GRH_ROOM,

@@ -7,12 +7,11 @@ use ehca_mmio::work::Operation;
 
 use super::{Arrival, Fatal, Incoming, Refusal};
 use crate::{
-    Access, Atomic, Burst, Denied, Host, MAX_MESSAGE, Psn, QueuePair, Request, Sge, Syndrome,
+    Access, Atomic, Body, Burst, Denied, Host, MAX_MESSAGE, Psn, QueuePair, Request, Sge,
     Transport, UpdateError,
 };
 
 impl QueuePair {
-    #[inline(always)]
     pub(super) fn execute<H: Host>(
         &mut self,
         arrival: &Arrival<H>,
@@ -34,7 +33,12 @@ impl QueuePair {
         // The answer to a read or atomic acknowledges everything before it.
         let (packets, needs_ack) = match *request {
             Request::Send { immediate } => {
-                self.execute_send(arrival, burst, immediate, host)?;
+                let received = match self.responder.incoming {
+                    Incoming::Nothing => 0,
+                    Incoming::Send { received } => received,
+                    Incoming::Write { .. } => return Err(Fatal::INVALID.into()),
+                };
+                self.execute_send(arrival, burst, (received, immediate), host)?;
                 (burst.packets, is_reliable)
             }
             Request::Write { target, immediate } => {
@@ -54,25 +58,54 @@ impl QueuePair {
                 (1, false)
             }
         };
-        let (responder, expected) = (&mut self.responder, burst.psn + packets);
-        (responder.expected, responder.msn, responder.nak_sent) = (expected, msn, false);
-        responder.acknowledge = needs_ack.then_some((expected.previous(), Syndrome::Ack));
+        self.responder.advance(burst.psn + packets, msn, needs_ack);
         Ok(())
     }
 
+    /// Carries out the first bursts for as long as each is a whole send of one packet and next in order,
+    /// between messages. Most are, and then need few of the checks of [`Self::execute`]. It says how many
+    /// it has carried out, and gives the refusal of the one after if it has tried that.
+    #[inline(never)]
+    pub(super) fn execute_small_sends<H: Host>(
+        &mut self,
+        arrival: &Arrival<H>,
+        bursts: &[Burst],
+        host: &mut H,
+    ) -> (usize, Result<(), Refusal>) {
+        let (first, mut count, mut outcome) = (self.responder.expected, 0, Ok(()));
+        for burst in bursts {
+            let is_small =
+                burst.first && burst.last && burst.packets == 1 && burst.payload.length <= self.mtu;
+            let (Body::Request(Request::Send { immediate }), true) =
+                (burst.body, is_small && burst.psn == first + count)
+            else {
+                break;
+            };
+            if let Err(refusal) = self.execute_send(arrival, burst, (0, immediate), host) {
+                outcome = Err(refusal);
+                break;
+            }
+            count += 1;
+            if host.has_failed() {
+                break;
+            }
+        }
+        if count > 0 {
+            let msn = (self.responder.msn + count) & 0xff_ffff;
+            (self.responder).advance(first + count, msn, self.config.transport == Transport::Rc);
+        }
+        (count as usize, outcome)
+    }
+
+    /// Adds a burst to the `received` bytes of a send.
     #[inline(always)]
     fn execute_send<H: Host>(
         &mut self,
         arrival: &Arrival<H>,
         burst: &Burst,
-        immediate: Option<u32>,
+        (received, immediate): (u32, Option<u32>),
         host: &mut H,
     ) -> Result<(), Refusal> {
-        let received = match self.responder.incoming {
-            Incoming::Nothing => 0,
-            Incoming::Send { received } => received,
-            Incoming::Write { .. } => return Err(Fatal::INVALID.into()),
-        };
         let receive = &mut self.responder.receive;
         receive.hold(host)?;
         if burst.payload.length > receive.capacity - received {
@@ -81,7 +114,7 @@ impl QueuePair {
         let list = receive.list.as_slice();
         (host.place(
             arrival.source,
-            burst.payload,
+            &burst.payload,
             list,
             Access::Receive,
             received,
@@ -126,7 +159,7 @@ impl QueuePair {
         }
         (host.place(
             arrival.source,
-            burst.payload,
+            &burst.payload,
             &[target],
             Access::RemoteWrite,
             received,

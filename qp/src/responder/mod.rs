@@ -110,6 +110,13 @@ impl Responder {
             answers: Answers::default(),
         }
     }
+
+    /// Moves on past requests that have been carried out.
+    #[inline]
+    fn advance(&mut self, expected: Psn, msn: u32, needs_ack: bool) {
+        (self.expected, self.msn, self.nak_sent) = (expected, msn, false);
+        self.acknowledge = needs_ack.then_some((expected.previous(), Syndrome::Ack));
+    }
 }
 
 impl QueuePair {
@@ -140,7 +147,7 @@ impl QueuePair {
         flags.set(CompletionFlags::SOLICITED, solicited);
         self.responder.receive.held = false;
         host.complete(Cqe {
-            work_request_id: self.responder.receive.id.into(),
+            work_request_id: self.responder.receive.id,
             optype: operation.0,
             w_completion_flags: from.w_completion_flags | (flags | CompletionFlags::RECEIVE).bits(),
             nr_bytes_transferred: length.into(),
@@ -158,7 +165,7 @@ impl QueuePair {
         let held = std::mem::take(&mut self.responder.receive.held);
         if held {
             host.complete(Cqe {
-                work_request_id: self.responder.receive.id.into(),
+                work_request_id: self.responder.receive.id,
                 optype: Operation::RECV.0,
                 w_completion_flags: CompletionFlags::RECEIVE.bits(),
                 status: status.0.into(),

@@ -4,12 +4,41 @@ use ehca_mmio::control::QpState;
 use ehca_mmio::event::EventCode;
 
 use super::{Arrival, Incoming, Refusal};
-use crate::{Burst, Discard, Host, Psn, QueuePair, Request, Syndrome, Transport};
+use crate::{Burst, Discard, Host, Psn, QueuePair, Received, Request, Syndrome, Transport};
 
 /// The RNR timer code of the shortest wait, 10 microseconds.
 const SHORTEST_RNR: u8 = 1;
 
 impl QueuePair {
+    /// Whether a request that is next in order needs nothing but to be carried out.
+    #[inline]
+    fn is_responding(&self) -> bool {
+        self.responder.failing.is_none()
+            && (self.responder.established || self.state != QpState::RTR)
+    }
+
+    /// Takes the whole sends of one packet that come first, if there are any.
+    #[inline]
+    pub(crate) fn try_small_sends<H: Host>(
+        &mut self,
+        arrival: &Arrival<H>,
+        bursts: &[Burst],
+        host: &mut H,
+    ) -> Option<Received> {
+        if !(self.is_responding() && matches!(self.responder.incoming, Incoming::Nothing)) {
+            return None;
+        }
+        let (bursts, discard) = match self.execute_small_sends(arrival, bursts, host) {
+            (count, Ok(())) => (count, None),
+            (count, Err(refusal)) => (count + 1, self.refuse(refusal, host).err()),
+        };
+        (bursts > 0).then_some(Received {
+            bursts,
+            packets: bursts as u32,
+            discard,
+        })
+    }
+
     /// Carries out several packets of a send or write in one copy, if that is all there is to do.
     pub(crate) fn try_request_burst<H: Host>(
         &mut self,
@@ -17,14 +46,11 @@ impl QueuePair {
         (burst, request): (&Burst, &Request),
         host: &mut H,
     ) -> bool {
-        let responder = &self.responder;
-        burst.psn == responder.expected
-            && responder.failing.is_none()
-            && (responder.established || self.state != QpState::RTR)
+        burst.psn == self.responder.expected
+            && self.is_responding()
             && self.execute(arrival, (burst, request), host).is_ok()
     }
 
-    #[inline(always)]
     pub(crate) fn receive_request<H: Host>(
         &mut self,
         arrival: &Arrival<H>,

@@ -3,22 +3,21 @@
 use ehca_mmio::work;
 use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
-use crate::{Host, Sge};
+use crate::{ENTRY_PIECE, Host, Sge};
 
-const HEAD: usize = 128;
 pub(super) const SGE_SIZE: usize = size_of::<work::Sge>();
 
 /// A copy of the start of an entry: as much as the smallest entry has.
 #[derive(Clone, Debug)]
-pub(super) struct Head([u8; HEAD]);
+pub(super) struct Head([u8; ENTRY_PIECE]);
 
 impl Head {
     #[inline]
     pub(super) fn new() -> Self {
-        Self([0; HEAD])
+        Self([0; ENTRY_PIECE])
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read<H: Host>(&mut self, address: u64, host: &H) -> Result<(), H::Error> {
         host.read_entry(address, &mut self.0)
     }
@@ -31,7 +30,7 @@ impl Head {
     }
 
     #[inline]
-    fn sge(&self, at: usize) -> Sge {
+    pub(super) fn sge(&self, at: usize) -> Sge {
         let sge: &work::Sge = self.at(at);
         Sge {
             address: sge.vaddr.get(),
@@ -69,7 +68,7 @@ impl ScatterList {
     }
 
     /// Copies `count` entries from `start` of the entry at `address`, and gives their total length.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read<H: Host>(
         &mut self,
         (head, address): (&Head, u64),
@@ -80,26 +79,26 @@ impl ScatterList {
         if count == 1 {
             return Ok(self.only.insert(head.sge(start)).length.into());
         }
-        self.read_several((head, address), start, count, host)
+        self.read_several(address, start, count, host)
     }
 
     #[inline(never)]
     fn read_several<H: Host>(
         &mut self,
-        (head, address): (&Head, u64),
+        address: u64,
         start: usize,
         count: usize,
         host: &H,
     ) -> Result<u64, H::Error> {
         self.only = None;
         self.several.clear();
-        let mut more = Head::new();
+        let mut piece = Head::new();
         for offset in (start..).step_by(SGE_SIZE).take(count) {
-            if offset % HEAD == 0 {
-                more.read(address + offset as u64, host)?;
+            let within = offset % ENTRY_PIECE;
+            if within == 0 || offset == start {
+                piece.read(address + (offset - within) as u64, host)?;
             }
-            let piece = if offset < HEAD { head } else { &more };
-            self.several.push(piece.sge(offset % HEAD));
+            self.several.push(piece.sge(within));
         }
         Ok(self.total())
     }

@@ -1,6 +1,7 @@
 //! The receive entry that a responder is filling.
 
 use ehca_mmio::work::{Header, SGE_OFFSET};
+use zerocopy::big_endian::U64;
 
 use super::list::{Head, ScatterList};
 use crate::{Host, MAX_MESSAGE};
@@ -17,7 +18,7 @@ pub(crate) enum NoReceive {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Receive {
-    pub(crate) id: u64,
+    pub(crate) id: U64,
     pub(crate) list: ScatterList,
     pub(crate) capacity: u32,
     /// It has been taken from its queue, and not completed.
@@ -30,7 +31,7 @@ pub(crate) struct Receive {
 impl Receive {
     pub(crate) fn new(max_sges: usize) -> Self {
         Self {
-            id: 0,
+            id: U64::ZERO,
             list: ScatterList::with_capacity(max_sges),
             capacity: 0,
             held: false,
@@ -61,7 +62,7 @@ impl Receive {
             return Err(NoReceive::Unreadable);
         }
         let header: &Header = head.at(0);
-        (self.id, self.held) = (header.work_request_id.get(), true);
+        (self.id, self.held) = (header.work_request_id, true);
         let count = usize::from(header.nr_of_data_seg);
         if count > self.max_sges {
             host.malformed("a receive's nr_of_data_seg must fit in the entry");

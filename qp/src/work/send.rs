@@ -65,6 +65,8 @@ pub(crate) struct SendEntry {
 #[derive(Clone, Debug)]
 pub(crate) struct SendCopy {
     number: Option<u64>,
+    /// `list` is of that entry too.
+    has_list: bool,
     head: Head,
     pub(crate) list: ScatterList,
 }
@@ -73,6 +75,7 @@ impl SendCopy {
     pub(crate) fn new(sges: usize) -> Self {
         Self {
             number: None,
+            has_list: false,
             head: Head::new(),
             list: ScatterList::with_capacity(sges),
         }
@@ -83,19 +86,49 @@ impl SendCopy {
         self.number = None;
     }
 
-    /// Makes this a copy of the entry with this number, unless it is one, and checks it.
+    /// Copies the start of the entry with this number, unless it has it, and gives the entry's address.
     #[inline(always)]
+    pub(crate) fn fetch<H: Host>(&mut self, number: u64, host: &H) -> Result<u64, H::Error> {
+        let address = host.send_address(number);
+        if self.number != Some(number) {
+            (self.head.read(address, host)).inspect_err(|_| self.forget())?;
+            (self.number, self.has_list) = (Some(number), false);
+        }
+        Ok(address)
+    }
+
+    /// The first entry of a connected queue pair's scatter list.
+    #[inline]
+    pub(crate) fn first_sge(&self) -> Sge {
+        self.head.sge(SGE_OFFSET)
+    }
+
+    /// The remote range of a request for `length` bytes.
+    #[inline]
+    pub(crate) fn remote_range(&self, length: u32) -> Sge {
+        let remote: &Remote = self.head.at(Remote::LAYOUT.base);
+        Sge {
+            address: remote.remote_virtual_address.get(),
+            key: remote.rkey.get(),
+            length,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn immediate(&self) -> Option<u32> {
+        let header = self.header();
+        (header.wr_flag & WorkFlags::IMMEDIATE.bits() != 0).then(|| header.immediate_data.get())
+    }
+
+    /// Copies all of the entry with this number, unless it has it, and checks it.
+    #[inline]
     pub(crate) fn read<H: Host>(
         &mut self,
         number: u64,
         config: &Config,
         host: &H,
     ) -> Result<SendEntry, H::Error> {
-        let address = host.send_address(number);
-        let is_new = self.number.take() != Some(number);
-        if is_new {
-            self.head.read(address, host)?;
-        }
+        let address = self.fetch(number, host)?;
         let header = *self.header();
         let mut entry = SendEntry {
             id: header.work_request_id.get(),
@@ -121,35 +154,29 @@ impl SendCopy {
         } else if count > room / SGE_SIZE {
             Err(Malformed::ListTooLong)
         } else {
-            let total = match is_new {
-                true => self.list.read((&self.head, address), start, count, host)?,
-                false => self.list.total(),
-            };
+            if !self.has_list {
+                self.list.read((&self.head, address), start, count, host)?;
+                self.has_list = true;
+            }
+            let total = self.list.total();
             entry.length = total as u32;
             require(total <= MAX_MESSAGE.into(), Malformed::MessageTooLong)
         };
         let decoded = measured.and_then(|()| self.decode(&entry, config.transport));
-        (entry.work, self.number) = (decoded.unwrap_or_else(Work::Malformed), Some(number));
+        entry.work = decoded.unwrap_or_else(Work::Malformed);
         Ok(entry)
     }
 
-    #[inline(always)]
+    #[inline]
     fn decode(&self, entry: &SendEntry, transport: Transport) -> Result<Work, Malformed> {
         let remote: &Remote = self.head.at(Remote::LAYOUT.base);
-        let (address, key) = (remote.remote_virtual_address.get(), remote.rkey.get());
-        let range = Sge {
-            address,
-            key,
-            length: entry.length,
-        };
-        let immediate = (entry.flags.contains(WorkFlags::IMMEDIATE))
-            .then(|| self.header().immediate_data.get());
+        let (range, immediate) = (self.remote_range(entry.length), self.immediate());
         let atomic = |operation| {
             require(entry.inline.is_none(), Malformed::InlineFetch)?;
             require(entry.length == 8, Malformed::AtomicLength)?;
             Ok(Request::Atomic {
-                address,
-                key,
+                address: range.address,
+                key: range.key,
                 operation,
             })
         };

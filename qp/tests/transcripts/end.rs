@@ -75,8 +75,8 @@ impl Host for Flat {
         self.receives.pop_front()
     }
 
-    fn read_entry(&self, address: u64, into: &mut [u8]) -> Result<(), Denied> {
-        into.copy_from_slice(&self.memory[address as usize..][..into.len()]);
+    fn read_entry(&self, address: u64, into: &mut [u8; ENTRY_PIECE]) -> Result<(), Denied> {
+        into.copy_from_slice(&self.memory[address as usize..][..ENTRY_PIECE]);
         Ok(())
     }
 
@@ -86,9 +86,9 @@ impl Host for Flat {
         _: Access,
         offset: u32,
         length: u32,
-        spans: &mut Vec<Span>,
-    ) -> Result<(), Denied> {
-        locate(list, offset).map(|address| spans.push(Span { address, length }))
+        _: &mut Vec<Span>,
+    ) -> Result<Payload, Denied> {
+        locate(list, offset).map(|address| Payload::run(address, length))
     }
 
     fn report(&mut self, error: Denied) -> Denied {
@@ -103,13 +103,13 @@ impl Host for Flat {
     fn place(
         &mut self,
         source: Option<&[u8]>,
-        payload: Payload,
+        payload: &Payload,
         list: &[Sge],
         _: Access,
         offset: u32,
     ) -> Result<(), PlaceError> {
         let address = locate(list, offset).map_err(PlaceError::Denied)?;
-        let bytes = &source.ok_or(PlaceError::Source)?[payload.offset as usize..];
+        let bytes = &source.ok_or(PlaceError::Source)?[payload.start as usize..];
         self.put(address, &bytes[..payload.length as usize]);
         Ok(())
     }
