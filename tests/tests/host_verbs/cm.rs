@@ -36,6 +36,8 @@ fn the_scenarios_pass() {
         "addresses",
         "ports_and_death",
         "channels",
+        "edge_triggered",
+        "signal_handler",
         "many_at_once",
         "small_stack",
     ] {

@@ -126,7 +126,12 @@ fn the_library_is_removed_but_its_directory_is_held_for_survivors() {
     let output = sandbox.check(&["sh", "-c", "echo $LD_PRELOAD"]);
     assert!(!Path::new(output.trim()).parent().unwrap().exists());
 
-    let script = "echo $LD_PRELOAD; while [ -e ehca ]; do sleep 0.1; done 2>/dev/null &";
-    let output = sandbox.check(&["sh", "-c", script]);
-    fs::remove_dir(Path::new(output.trim()).parent().unwrap()).unwrap();
+    let script = r#"printf '%s\n' "${LD_PRELOAD%/*}" "$EHCA_DIR"
+        while [ -e ehca ]; do sleep 0.1; done 2>/dev/null &"#;
+    let (status, output) = sandbox.ehca(&["exec", "--", "sh", "-c", script]).finish();
+    assert!(status.success() && output.lines().count() == 2, "{output}");
+    for directory in output.lines() {
+        fs::remove_dir(directory).unwrap();
+    }
+    sandbox.assert_tidy();
 }

@@ -54,3 +54,12 @@ fn ibstat_shows_the_adapter() {
     }
     assert_eq!(output.matches("State: Active").count(), 2, "{output}");
 }
+
+#[test]
+fn no_directory_is_open_to_strangers_whatever_the_umask() {
+    let check = r#"find "$EHCA_DIR" "${EHCA_SYSFS%/*}" -type d -perm /022; case $LD_PRELOAD in "$TMPDIR"/*) echo exposed;; esac"#;
+    // Anyone could rename a directory in this one, and put another library in its place.
+    let script =
+        r#"umask 0 && mkdir open && TMPDIR=$PWD/open LD_PRELOAD= ./ehca exec -- sh -c "$0""#;
+    assert_eq!(Sandbox::new().check(&["sh", "-c", script, check]), "");
+}

@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/stat.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 
 #include "rig.h"
@@ -290,6 +291,43 @@ static void channels(void)
 	CHECK(dup2(ends[1], number) == number && write(number, "x", 1) == 1 && read(ends[0], &byte, 1) == 1);
 }
 
+static void edge_triggered(void)
+{
+	struct rdma_cm_id *ids[] = { new_id(RDMA_PS_TCP), new_id(RDMA_PS_TCP) };
+	struct epoll_event ready = { .events = EPOLLIN | EPOLLET };
+	int watcher = epoll_create1(0);
+
+	CHECK(!epoll_ctl(watcher, EPOLL_CTL_ADD, channel->fd, &ready));
+	for (int i = 0; i < 2; i++) {
+		CHECK(!rdma_resolve_addr(ids[i], NULL, address("127.0.0.1", PORT), 2000));
+		CHECK(epoll_wait(watcher, &ready, 1, 10000) == 1);
+	}
+	CHECK(EXPECT(ADDR_RESOLVED) && EXPECT(ADDR_RESOLVED) && !is_readable(channel, 0));
+}
+
+static struct rdma_cm_id *signalled_id;
+static volatile sig_atomic_t signals;
+
+static void command_in_handler(int number)
+{
+	int before = errno;
+
+	CHECK(!rdma_set_option(signalled_id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &(uint8_t){ number }, 1));
+	signals++;
+	errno = before;
+}
+
+static void signal_handler(void)
+{
+	struct rdma_cm_event *event;
+
+	signalled_id = new_id(RDMA_PS_TCP);
+	CHECK(!fcntl(channel->fd, F_SETFL, O_NONBLOCK) && signal(SIGPROF, command_in_handler) != SIG_ERR);
+	CHECK(!setitimer(ITIMER_PROF, &(struct itimerval){ { 0, 1000 }, { 0, 1000 } }, NULL));
+	while (signals < 50)
+		FAILS(rdma_get_cm_event(channel, &event), EAGAIN);
+}
+
 /* More requests at once than a QP1 has send entries. */
 static void many_at_once(void)
 {
@@ -345,6 +383,8 @@ int main(int count, char **arguments)
 	SCENARIO(addresses);
 	SCENARIO(ports_and_death);
 	SCENARIO(channels);
+	SCENARIO(edge_triggered);
+	SCENARIO(signal_handler);
 	SCENARIO(many_at_once);
 	SCENARIO(small_stack);
 	return 2;

@@ -16,6 +16,16 @@
 		return fprintf(stderr, "line %d: %s (errno %d)\n", __LINE__, #condition, errno), 1; \
 } while (0)
 
+/* Allocators and signal handlers open files, so `open` must not allocate. */
+static volatile int allocations;
+void *__libc_malloc(size_t size);
+
+void *malloc(size_t size)
+{
+	allocations++;
+	return __libc_malloc(size);
+}
+
 static int holds(int descriptor, const char *expected)
 {
 	char text[64] = "";
@@ -53,7 +63,9 @@ int main(void)
 	/* An empty file of the program's own may have an attribute's name. */
 	umask(0);
 	CHECK((own = open("lid", O_CREAT | O_WRONLY, 0640)) >= 0 && !fstat(own, &status) && (status.st_mode & 0777) == 0640);
-	CHECK(read(open("lid", O_RDONLY), resolved, 1) == 0);
+	allocations = 0;
+	CHECK(read(open("lid", O_RDONLY), resolved, 1) == 0 && !allocations);
+	CHECK(realpath("lid", NULL));
 	CHECK(access("/sys/class/infinity", F_OK) && errno == ENOENT && !access("/sys/class", F_OK));
 
 	CHECK(!clearenv() && !chdir(DEVICE "/ports") && holds(open("1/lid", O_RDONLY), "0x2\n"));

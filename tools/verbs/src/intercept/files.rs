@@ -1,16 +1,15 @@
 //! The functions that open a file. A node, or an attribute that depends on the adapter, is ours to make.
 
-use std::ffi::{OsStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
 use ehca_driver::mmio::query::{HcaBlock, PortBlock};
 use ehca_sysfs::{CM_NODE, LiveAttribute, VERBS_NODE, could_be_live, live_attributes};
 use libc::{AT_FDCWD, FILE, O_ACCMODE, O_CLOEXEC, O_CREAT, O_PATH, O_RDONLY, O_RDWR, mode_t};
-use rustix::fs::{AtFlags, FileType, MemfdFlags, Stat, memfd_create, statat};
+use rustix::fs::{AtFlags, FileType, MemfdFlags, memfd_create, statat};
 
 use super::tree::{bytes, in_tree, is_ours, root};
 use super::{Failure, interpose};
@@ -101,26 +100,39 @@ fn open_ours(at: c_int, path: &[u8], flags: c_int) -> Option<c_int> {
     }
 }
 
-/// Goes by the file's identity, since many paths lead to it.
-fn find_live(at: c_int, path: &[u8]) -> Option<LiveAttribute> {
-    let in_tree = |path: &[u8]| rustix::fs::stat(OsStr::from_bytes(&[root(), path].concat())).ok();
-    let found = match at {
-        _ if !could_be_live(file_name(path)) => return None,
-        _ if is_ours(path) => in_tree(path)?,
-        AT_FDCWD | 0.. => {
-            // SAFETY: it is not -1, and a descriptor that is not open only makes the call fail.
-            let directory = unsafe { BorrowedFd::borrow_raw(at) };
-            statat(directory, OsStr::from_bytes(path), AtFlags::empty()).ok()?
-        }
-        _ => return None,
-    };
-    if found.st_size != 0 || FileType::from_raw_mode(found.st_mode) != FileType::RegularFile {
+/// The identity of a file that is plain and empty, as a live attribute's is in the tree.
+fn empty_file(at: c_int, path: Path) -> Option<(u64, u64)> {
+    if at < 0 && at != AT_FDCWD {
         return None;
     }
-    let is_found = |it: Stat| (it.st_dev, it.st_ino) == (found.st_dev, found.st_ino);
+    // SAFETY: callers pass a C string, and a descriptor that is not open only makes the call fail.
+    let found = unsafe {
+        statat(
+            BorrowedFd::borrow_raw(at),
+            CStr::from_ptr(path),
+            AtFlags::empty(),
+        )
+    }
+    .ok()?;
+    let is_plain = FileType::from_raw_mode(found.st_mode) == FileType::RegularFile;
+    (is_plain && found.st_size == 0).then_some((found.st_dev, found.st_ino))
+}
+
+/// Goes by the file's identity, since many paths lead to it. Others' files have such names too, so it
+/// allocates nothing.
+fn find_live(at: c_int, path: &[u8]) -> Option<LiveAttribute> {
+    let empty_in_tree = |path: &[u8]| in_tree(path, |path| empty_file(AT_FDCWD, path));
+    let found = match is_ours(path) {
+        _ if !could_be_live(file_name(path)) => return None,
+        true => empty_in_tree(path)?,
+        // It is the program's own C string.
+        false => empty_file(at, path.as_ptr().cast())?,
+    };
     live_attributes().find(|attribute| {
-        let own = attribute.path().into_bytes();
-        file_name(&own) == file_name(path) && in_tree(&own).is_some_and(is_found)
+        let mut own = io::Cursor::new([0; 64]);
+        let length = write!(own, "{attribute}").map_or(0, |()| own.position() as usize);
+        let own = &own.get_ref()[..length];
+        file_name(own) == file_name(path) && empty_in_tree(own) == Some(found)
     })
 }
 

@@ -10,7 +10,8 @@ mod files;
 mod paths;
 mod tree;
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
+use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 /// The definition of a function that follows ours in the search order: libc's, or another wrapper's.
@@ -35,16 +36,41 @@ impl Next {
         }
     }
 
+    /// Before glibc 2.36, `dlsym` gives a function's oldest version, and these two differ from theirs.
+    fn newest_version(&self) -> Option<&'static CStr> {
+        match self.name {
+            "realpath\0" => Some(c"GLIBC_2.3"),
+            "glob\0" | "glob64\0" => Some(c"GLIBC_2.27"),
+            _ => None,
+        }
+    }
+
     #[cold]
     fn look_up(&self) -> *mut c_void {
-        // SAFETY: the name ends with a NUL.
-        let address = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast::<c_char>()) };
-        if address.is_null() {
-            // SAFETY: it takes no argument. The program must not find our error waiting.
-            unsafe { libc::dlerror() };
-        }
+        let name = self.name.as_ptr().cast::<c_char>();
+        // SAFETY: the names end with a NUL. The program must not find an error of ours waiting.
+        let address = unsafe {
+            let any = libc::dlsym(libc::RTLD_NEXT, name);
+            let newest = self
+                .newest_version()
+                .map(|version| libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr()));
+            if any.is_null() || newest.is_some() {
+                libc::dlerror();
+            }
+            newest
+                .filter(|&it| !it.is_null() && library_of(it) == library_of(any))
+                .unwrap_or(any)
+        };
         self.address.store(address, Ordering::Relaxed);
         address
+    }
+}
+
+fn library_of(function: *mut c_void) -> Option<*mut c_void> {
+    let mut found = MaybeUninit::uninit();
+    // SAFETY: any address may be asked about, and the answer is filled if there is one.
+    unsafe {
+        (libc::dladdr(function, found.as_mut_ptr()) != 0).then(|| found.assume_init().dli_fbase)
     }
 }
 
@@ -59,6 +85,10 @@ impl Failure for libc::c_int {
 
 impl Failure for isize {
     const FAILED: Self = -1;
+}
+
+impl<T> Failure for Option<T> {
+    const FAILED: Self = None;
 }
 
 impl<T> Failure for *mut T {

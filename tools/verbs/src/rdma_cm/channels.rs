@@ -36,7 +36,7 @@ impl Opened<'_> {
 }
 
 struct Channel {
-    /// The other end of the program's socket, which holds one byte while events are waiting.
+    /// The other end of the program's socket, which is readable while events are waiting.
     bell: UnixStream,
     waiting: VecDeque<Waiting>,
 }
@@ -254,13 +254,12 @@ impl Channels {
 
     fn queue(&mut self, inode: u32, event: Waiting) {
         if let Some(channel) = self.all.get_mut(&inode) {
-            if channel.waiting.is_empty() {
-                _ = rustix::net::send(
-                    &channel.bell,
-                    &[0],
-                    SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
-                );
-            }
+            // A byte for each, since `EPOLLET` reports only arrivals.
+            _ = rustix::net::send(
+                &channel.bell,
+                &[0],
+                SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+            );
             channel.waiting.push_back(event);
         }
     }
@@ -309,7 +308,10 @@ impl Channels {
 impl Channel {
     fn silence_if_empty(&self, opened: Opened<'_>) {
         if self.waiting.is_empty() {
-            _ = rustix::net::recv(opened.descriptor, &mut [0], RecvFlags::DONTWAIT);
+            while let Ok((1.., _)) =
+                rustix::net::recv(opened.descriptor, &mut [0; 256], RecvFlags::DONTWAIT)
+            {
+            }
         }
     }
 }

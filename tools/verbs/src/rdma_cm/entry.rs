@@ -1,6 +1,7 @@
 //! Where the intercepted `open` and `write` arrive.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
 use super::abi::{Header, read};
@@ -15,7 +16,31 @@ unsafe extern "C-unwind" {
     fn recv(socket: c_int, buffer: *mut c_void, length: usize, flags: c_int) -> isize;
 }
 
+/// On Linux a command is one system call, so programs disconnect from signal handlers. While this
+/// lives, no handler can run and find our lock held.
+struct SignalsBlocked(libc::sigset_t);
+
+impl SignalsBlocked {
+    fn new() -> Self {
+        let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
+        // SAFETY: `sigfillset` initialises the one set, and `pthread_sigmask` the other.
+        unsafe {
+            libc::sigfillset(all.as_mut_ptr());
+            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
+            Self(before.assume_init())
+        }
+    }
+}
+
+impl Drop for SignalsBlocked {
+    fn drop(&mut self) {
+        // SAFETY: the set is initialised.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, std::ptr::null_mut()) };
+    }
+}
+
 pub(crate) fn open(flags: c_int) -> Result<OwnedFd> {
+    let _signals = SignalsBlocked::new();
     let adapter = Adapter::get()?;
     adapter.require_alive()?;
     service::with(adapter, |service| {
@@ -54,6 +79,7 @@ pub(crate) unsafe fn command(descriptor: c_int, bytes: &[u8]) -> isize {
 /// # Safety
 /// As for [`command`].
 unsafe fn run(descriptor: c_int, bytes: &[u8]) -> Result<Outcome> {
+    let _signals = SignalsBlocked::new();
     let header: Header = read(bytes)?;
     let body = &bytes[size_of::<Header>()..];
     require(

@@ -81,6 +81,7 @@ fn constant_attributes() -> Vec<(String, String)> {
 }
 
 /// Makes the tree under `root`. It holds no secret, so a program can read it whichever user it becomes.
+/// `root` must be private to start with, and is opened to others only when the tree is complete.
 pub fn create(root: &Path) -> io::Result<()> {
     let place = |path: &str| -> io::Result<_> {
         let path = root.join(path.trim_start_matches('/'));
@@ -88,7 +89,7 @@ pub fn create(root: &Path) -> io::Result<()> {
         Ok(path)
     };
     let constant = constant_attributes().into_iter();
-    let live = live_attributes().map(|attribute| (attribute.path(), String::new()));
+    let live = live_attributes().map(|attribute| (attribute.to_string(), String::new()));
     for (path, text) in constant.map(|(path, text)| (path, text + "\n")).chain(live) {
         let path = place(&path)?;
         fs::write(&path, text)?;

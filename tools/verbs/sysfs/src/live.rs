@@ -1,6 +1,6 @@
 //! The attributes that depend on the adapter, in the formats of Linux's `core/sysfs.c`.
 
-use std::io;
+use std::{fmt, io};
 
 use ehca_mmio::query::{HcaBlock, PortBlock};
 
@@ -82,16 +82,18 @@ pub fn could_be_live(name: &[u8]) -> bool {
     matches!(name, [b'0'..=b'9'] | [b'1', b'0'..=b'5']) || known.any(|it| it.as_bytes() == name)
 }
 
-impl LiveAttribute {
-    /// Where programs find it.
-    pub fn path(&self) -> String {
+/// Its path, as programs know it.
+impl fmt::Display for LiveAttribute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Source::Device(name, _) => format!("{DEVICE_PATH}/{name}"),
-            Source::Port(port, name, _) => format!("{DEVICE_PATH}/ports/{port}/{name}"),
-            Source::Pkey(port, index) => format!("{DEVICE_PATH}/ports/{port}/pkeys/{index}"),
+            Source::Device(name, _) => write!(f, "{DEVICE_PATH}/{name}"),
+            Source::Port(port, name, _) => write!(f, "{DEVICE_PATH}/ports/{port}/{name}"),
+            Source::Pkey(port, index) => write!(f, "{DEVICE_PATH}/ports/{port}/pkeys/{index}"),
         }
     }
+}
 
+impl LiveAttribute {
     /// Its line of text.
     pub fn read(&self, adapter: &impl Adapter) -> io::Result<String> {
         let text = match self.0 {

@@ -75,8 +75,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     library.add_to(&mut command);
     let status = (supervisor.run(command)).with_context(|| format!("cannot run {program:?}"))?;
     drop(sysfs);
+    let has_survivors = supervise::has_survivors();
     if let Some(stage) = stage {
-        stage.clear(supervise::has_survivors());
+        stage.clear(has_survivors);
     }
 
     let has_traffic = match packets_before {
@@ -89,7 +90,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
              UCX and MPI prefer shared memory and TCP unless told otherwise, as by UCX_TLS=rc,self"
         );
     }
-    let is_written = subnet.finish();
+    let is_written = subnet.finish(has_survivors);
     Ok(match status.success() && !(has_traffic && is_written) {
         true => ExitCode::FAILURE,
         false => supervise::pass_on(status),
@@ -101,7 +102,7 @@ fn make_sysfs(stage: Option<&Stage>) -> std::io::Result<TempDir> {
         Some(stage) => stage.path().into(),
         None => std::env::temp_dir().canonicalize()?,
     };
-    let root = TempDir::with_prefix_in("ehca-sysfs.", place)?;
+    let root = stage::private_directory("ehca-sysfs.", &place)?;
     ehca_sysfs::create(root.path())?;
     Ok(root)
 }

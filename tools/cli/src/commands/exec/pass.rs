@@ -15,9 +15,8 @@ use ehca_device::vfio_user::any_socket;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
-use tempfile::TempDir;
 
-use super::stage::Stage;
+use super::stage::{Stage, private_directory};
 
 /// Gives the path of the pass. Only root can become another user, so others get none.
 pub(super) fn offer(stage: Option<&Stage>, subnet: &Path) -> Option<PathBuf> {
@@ -29,8 +28,7 @@ pub(super) fn offer(stage: Option<&Stage>, subnet: &Path) -> Option<PathBuf> {
 
 fn open(stage: &Path, subnet: PathBuf) -> io::Result<PathBuf> {
     // `/proc/net/unix` shows everyone the name that a socket was bound to, but not a later one.
-    let workshop = TempDir::new_in(stage)?;
-    fs::set_permissions(&workshop, Permissions::from_mode(0o700))?;
+    let workshop = private_directory("", stage)?;
     let first_name = workshop.path().join("pass");
     let listener = UnixListener::bind(&first_name)?;
     fs::set_permissions(&first_name, Permissions::from_mode(0o666))?;

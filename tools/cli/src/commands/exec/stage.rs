@@ -1,12 +1,17 @@
 //! A directory that the program can still reach after a change of user or namespace.
 
 use std::fs::{self, Permissions};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
+use rustix::process::geteuid;
 use tempfile::TempDir;
+
+/// The pass is a socket in the stage, and a socket's path has at most 107 bytes.
+const LONGEST_PLACE: usize = 60;
 
 /// Anyone can use a name in it, but nobody else can list the names.
 pub(super) struct Stage(TempDir);
@@ -16,7 +21,7 @@ impl Stage {
     pub(super) fn new() -> Option<Self> {
         let places = [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()];
         let mut places = (places.into_iter().flat_map(fs::canonicalize)).filter(|it| suits(it));
-        let directory = places.find_map(|it| TempDir::with_prefix_in("ehca.", it).ok())?;
+        let directory = places.find_map(|it| private_directory("ehca.", &it).ok())?;
         fs::set_permissions(&directory, Permissions::from_mode(0o711)).ok()?;
         Some(Self(directory))
     }
@@ -37,11 +42,28 @@ impl Stage {
     }
 }
 
+/// It is private from the start, whatever the umask is.
+pub(super) fn private_directory(prefix: &str, place: &Path) -> io::Result<TempDir> {
+    let mut builder = tempfile::Builder::new();
+    builder
+        .prefix(prefix)
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir_in(place)
+}
+
+/// Whether everyone can pass through a directory, and no stranger can replace what we put in it.
+fn is_sound(directory: &Path) -> bool {
+    fs::metadata(directory).is_ok_and(|it| {
+        let is_guarded = it.mode() & 0o022 == 0 || it.mode() & libc::S_ISVTX != 0;
+        it.mode() & 1 != 0 && is_guarded && [0, geteuid().as_raw()].contains(&it.uid())
+    })
+}
+
 fn suits(place: &Path) -> bool {
-    let is_open = |path: &Path| fs::metadata(path).is_ok_and(|it| it.permissions().mode() & 1 != 0);
     // The loader splits `LD_PRELOAD` at the first two, and expands the third.
     let is_plain = |byte| !b" :$".contains(byte);
     place.as_os_str().as_bytes().iter().all(is_plain)
-        && place.ancestors().all(is_open)
+        && place.as_os_str().len() <= LONGEST_PLACE
+        && place.ancestors().all(is_sound)
         && statvfs(place).is_ok_and(|it| !it.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }

@@ -31,7 +31,7 @@ struct Private {
     subnet: Subnet,
     paths: [Option<PathBuf>; 2],
     server: ServerThread,
-    _directory: TempDir,
+    directory: TempDir,
 }
 
 impl Plan {
@@ -54,7 +54,7 @@ impl Plan {
         if let Some(file) = record {
             subnet.record(file)?;
         }
-        let directory = TempDir::with_prefix("ehca.")
+        let directory = super::stage::private_directory("ehca.", &std::env::temp_dir())
             .context("cannot make the subnet's directory; TMPDIR says where it goes")?;
         let mut server = Server::new(&subnet)?;
         (server.serve_control(control::socket(directory.path())))
@@ -66,7 +66,7 @@ impl Plan {
                 subnet,
                 paths,
                 server: server.spawn()?,
-                _directory: directory,
+                directory,
             }),
         })
     }
@@ -106,11 +106,13 @@ impl ProgramSubnet {
     }
 
     /// Ends a private subnet, and says whether its capture and recording are whole.
-    pub(super) fn finish(self) -> bool {
-        let Some(private) = self.private else {
+    pub(super) fn finish(self, has_survivors: bool) -> bool {
+        let Some(mut private) = self.private else {
             return true;
         };
         drop(private.server);
+        // Or another user could take its name, and serve the survivors.
+        private.directory.disable_cleanup(has_survivors);
         let ends = [private.subnet.end_capture(), private.subnet.end_recording()];
         let mut are_whole = true;
         for (path, end) in private.paths.iter().zip(ends) {
