@@ -9,7 +9,7 @@ python3 -m pip install --quiet --disable-pip-version-check --no-compile --target
     'nvidia-cuda-nvrtc==13.0.*' 'ruff==0.17.*' 'mypy==2.5.*'
 shellcheck tools/payload/gpu/check.sh
 script=tools/payload/gpu/pytorch_rates.py
-"$scratch/python/bin/ruff" check --no-cache $script
+"$scratch/python/bin/ruff" check --no-cache $script tests/tests/arrays/against_numpy.py
 PYTHONPATH=$scratch/python python3 -m mypy --strict --ignore-missing-imports --cache-dir /dev/null $script
 
 nvrtc=$(dirname "$(find "$scratch/python" -name libnvrtc.so.13)")
@@ -24,6 +24,7 @@ ln -s libcuda.so "$mock/libnvrtc.so"
 export MOCK_CUDA_DIR=$mock LD_LIBRARY_PATH=$mock
 cargo test --workspace --test backends -- --ignored cuda::
 cargo test --workspace --test over_fabric -- --ignored cuda_trials
+cargo test --workspace --test arrays -- --ignored
 # Here --backend cuda finds a driver, but one that is too old or has no GPU.
 cargo test --workspace --test collectives -- --include-ignored a_driver_older bad_input
 

@@ -29,6 +29,8 @@ mod error;
 pub mod halo;
 mod memory;
 mod names;
+#[doc(hidden)]
+pub mod npy;
 mod reduce;
 pub mod wave;
 

@@ -1,39 +1,59 @@
 //! `ehca allreduce`, and what `ehca halo` shares with it.
 
 use std::io::{IsTerminal, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use anyhow::ensure;
 use ehca_collectives::trial::{self, Report, Setup};
+use ehca_payload::npy::Array;
 use ehca_payload::{BackendKind, Element, Operation};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
+use super::arrays::Files;
 use crate::print::print;
 
-/// Run a ring all-reduce on emulated adapters, and check it against a reference
+/// Run a ring all-reduce on emulated adapters, on your arrays or on random ones, and check it
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  ehca allreduce --ranks 8 --size 16M --type bf16 --loss 0.01")]
+#[command(
+    after_help = "Examples:\n  ehca allreduce --input a.npy --input b.npy --output sum.npy\n  \
+    ehca allreduce --ranks 8 --size 16M --type bf16 --loss 0.01"
+)]
 pub(crate) struct Args {
     #[command(flatten)]
     trial: TrialArgs,
+    #[command(flatten)]
+    files: Files,
     /// Bytes on each rank; K, M and G are powers of 1024 [default: 16M, or 256K on wave]
-    #[arg(long, value_parser = parse_size)]
+    #[arg(long, value_parser = parse_size, conflicts_with = "input")]
     size: Option<usize>,
     /// sum, product, min, max, and, or, xor
     #[arg(long, default_value = "sum")]
     op: Operation,
     /// i32, u32, i64, u64, f16, bf16, f32, f64
-    #[arg(long = "type", value_name = "TYPE", default_value = "f32")]
+    #[arg(
+        long = "type",
+        value_name = "TYPE",
+        default_value = "f32",
+        conflicts_with = "input"
+    )]
     element: Element,
     /// The most bytes in one message
     #[arg(long, default_value = "128K", value_parser = parse_size)]
     chunk: usize,
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Args {
-        op, element, chunk, ..
-    } = args;
+pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
+    let (inputs, op, mut element, chunk) = (args.files.load()?, args.op, args.element, args.chunk);
+    if let Some(inputs) = &inputs {
+        let (first, form) = (inputs.first, &inputs.form);
+        ensure!(
+            !form.is_complex || op == Operation::Sum,
+            "{first:?} holds {form}, which can only be summed"
+        );
+        (element, args.trial.ranks) = (form.element, Some(inputs.values.len()));
+    }
     let setup = args.trial.setup();
     let size = args.size.unwrap_or(match setup.backend {
         BackendKind::Wave => 256 << 10,
@@ -42,9 +62,31 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.trial.show(
         &format!("All-reduce, {op} of {element}"),
         serde_json::json!({ "operator": format!("{op}_{element}"), "chunk": chunk }),
-        |progress| trial::all_reduce(&setup, (op, element), size, chunk, progress),
+        |progress| {
+            let Some(inputs) = inputs else {
+                return Ok((
+                    trial::all_reduce(&setup, (op, element), size, chunk, progress)?,
+                    None,
+                ));
+            };
+            let (report, bytes) =
+                trial::all_reduce_of(&setup, (op, element), &inputs.values, chunk, progress)?;
+            Ok((
+                report,
+                Some((
+                    Array {
+                        bytes,
+                        ..inputs.form
+                    },
+                    inputs.output,
+                )),
+            ))
+        },
     )
 }
+
+/// How a trial went, with any array that is to be saved, and where.
+pub(super) type Tried<'a> = ehca_collectives::Result<(Report, Option<(Array, &'a Path)>)>;
 
 fn parse_size(text: &str) -> Result<usize, String> {
     let (digits, unit) = text.split_at(
@@ -103,13 +145,17 @@ impl TrialArgs {
 
     /// Runs a trial with its progress on standard error, and prints the report. The JSON has the
     /// members of `details` too.
-    pub(super) fn show(
+    pub(super) fn show<'a>(
         &self,
         title: &str,
         mut details: serde_json::Value,
-        trial: impl FnOnce(&mut dyn FnMut(f64)) -> ehca_collectives::Result<Report>,
+        trial: impl FnOnce(&mut dyn FnMut(f64)) -> Tried<'a>,
     ) -> anyhow::Result<ExitCode> {
         let outcome = with_progress(trial)?;
+        if let Ok((Report { exact: true, .. }, Some((array, path)))) = &outcome {
+            array.save(path)?;
+        }
+        let outcome = outcome.map(|(report, _)| report);
         let exact = outcome.as_ref().is_ok_and(|report| report.exact);
         let mut out = Vec::new();
         if self.json {
@@ -173,9 +219,9 @@ impl TrialArgs {
 
 /// Shows a bar on a terminal, and otherwise a line now and then. The inner error is a failed
 /// transfer, which is a failed check and not bad usage.
-fn with_progress(
-    trial: impl FnOnce(&mut dyn FnMut(f64)) -> ehca_collectives::Result<Report>,
-) -> anyhow::Result<Result<Report, String>> {
+fn with_progress<T>(
+    trial: impl FnOnce(&mut dyn FnMut(f64)) -> ehca_collectives::Result<T>,
+) -> anyhow::Result<Result<T, String>> {
     const STEPS: u64 = 1000;
     const LINE_EVERY: Duration = Duration::from_secs(5);
     let style = ProgressStyle::with_template("{spinner} {bar:40} {percent}% after {elapsed}")?;

@@ -1,6 +1,7 @@
 //! One module for each subcommand: its arguments, and a `run` that prints the result.
 
 mod allreduce;
+mod arrays;
 mod bench;
 mod completions;
 mod demo;

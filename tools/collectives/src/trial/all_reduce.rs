@@ -7,7 +7,7 @@ use crate::error::require;
 use crate::ring::Cuts;
 use crate::{Result, Ring};
 
-/// All-reduces `bytes` on each rank, in messages of at most `chunk` bytes.
+/// All-reduces `bytes` of random data on each rank, in messages of at most `chunk` bytes.
 ///
 /// `progress` is told the share that is done, from 0 to 1.
 pub fn all_reduce(
@@ -17,8 +17,24 @@ pub fn all_reduce(
     chunk: usize,
     progress: &mut dyn FnMut(f64),
 ) -> Result<Report> {
-    let ranks = setup.ranks;
     setup.check(bytes)?;
+    let mut rng = fastrand::Rng::with_seed(setup.seed);
+    let inputs = (0..setup.ranks).map(|_| random_array(&mut rng, operation, element, bytes));
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    Ok(all_reduce_of(setup, (operation, element), &inputs, chunk, progress)?.0)
+}
+
+/// The same for an array of each rank's. It also gives the result that rank 0 has.
+pub fn all_reduce_of(
+    setup: &Setup,
+    (operation, element): (Operation, Element),
+    inputs: &[Vec<u8>],
+    chunk: usize,
+    progress: &mut dyn FnMut(f64),
+) -> Result<(Report, Vec<u8>)> {
+    let (ranks, bytes) = (setup.ranks, inputs.first().map_or(0, Vec::len));
+    setup.check(bytes)?;
+    setup.check_inputs(inputs, bytes)?;
     require(ranks > 1, || {
         "an all-reduce needs at least two ranks".into()
     })?;
@@ -42,12 +58,8 @@ pub fn all_reduce(
         .collect::<Result<Vec<_>>>()?;
     Ring::connect_all(&rings, &Cluster::connection())?;
 
-    let mut rng = fastrand::Rng::with_seed(setup.seed);
-    let (mut inputs, mut arrays) = (Vec::<Vec<u8>>::new(), Vec::new());
-    for _ in 0..ranks {
-        inputs.push(random_array(&mut rng, operation, element, bytes)?);
-        arrays.push(backend.alloc(bytes)?);
-    }
+    let arrays = (0..ranks).map(|_| backend.alloc(bytes));
+    let mut arrays = arrays.collect::<ehca_payload::Result<Vec<_>>>()?;
 
     // Floats round by order, so the reference folds each segment in the order of its trip round.
     let (on_cpu, mut expected) = (Backend::cpu().bind(&operator)?, vec![0; bytes]);
@@ -60,20 +72,51 @@ pub fn all_reduce(
         )?;
     }
 
+    settle_nans(&mut expected, element);
     for _ in 0..setup.iterations {
         let mut running = Vec::new();
-        for ((ring, array), input) in rings.iter_mut().zip(&mut arrays).zip(&inputs) {
+        for ((ring, array), input) in rings.iter_mut().zip(&mut arrays).zip(inputs) {
             backend.copy(&mut *array, &input[..])?;
             running.push(ring.all_reduce(&bound, array)?);
         }
         cluster.run(&mut running, progress)?;
         for (rank, array) in arrays.iter().enumerate() {
-            cluster.compare(
-                || format!("rank {rank}"),
-                &backend.download(array)?,
-                &expected,
-            );
+            let mut found = backend.download(array)?;
+            settle_nans(&mut found, element);
+            cluster.compare(|| format!("rank {rank}"), &found, &expected);
         }
     }
-    Ok(cluster.report(bytes, 2 * (ranks - 1) * bytes))
+    let result = backend.download(&arrays[0])?;
+    Ok((cluster.report(bytes, 2 * (ranks - 1) * bytes), result))
+}
+
+/// Back ends may give a NaN different bits, so this gives them all the same.
+fn settle_nans(bytes: &mut [u8], element: Element) {
+    macro_rules! above {
+        ($infinity:expr, $bits:ty) => {
+            let is_nan =
+                |value: &&mut [u8; _]| <$bits>::from_ne_bytes(**value) << 1 > $infinity << 1;
+            bytes
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .filter(is_nan)
+                .for_each(|value| value.fill(0xff));
+        };
+    }
+    match element {
+        Element::F16 => {
+            above!(0x7c00, u16);
+        }
+        Element::Bf16 => {
+            above!(0x7f80, u16);
+        }
+        Element::F32 => {
+            above!(f32::INFINITY.to_bits(), u32);
+        }
+        Element::F64 => {
+            above!(f64::INFINITY.to_bits(), u64);
+        }
+        _ => {}
+    }
 }

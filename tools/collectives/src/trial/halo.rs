@@ -48,6 +48,44 @@ pub fn halo(
     grid: [usize; 4],
     progress: &mut dyn FnMut(f64),
 ) -> Result<Report> {
+    let real = if layout.precision == Precision::F32 {
+        Element::F32
+    } else {
+        Element::F64
+    };
+    let mut rng = fastrand::Rng::with_seed(setup.seed);
+    // New fields each time, so that a ghost left from the last iteration is wrong.
+    let random = |_, size| random_array(&mut rng, Operation::Sum, real, size);
+    Ok(exchange(setup, layout, grid, random, progress)?.0)
+}
+
+/// The same for a field of each rank's. It also gives the ghosts, rank by rank in the order of [`Face::ALL`].
+/// Both hold one whole site after another.
+pub fn halo_of(
+    setup: &Setup,
+    layout: &Layout,
+    grid: [usize; 4],
+    fields: &[Vec<u8>],
+    progress: &mut dyn FnMut(f64),
+) -> Result<(Report, Vec<u8>)> {
+    setup.check_inputs(fields, Packer::new(&Backend::cpu(), layout)?.field_size())?;
+    exchange(
+        setup,
+        layout,
+        grid,
+        |rank, _| Ok(layout.field_from_sites(&fields[rank])),
+        progress,
+    )
+}
+
+/// `field_of` is given a rank and the size of a field.
+fn exchange(
+    setup: &Setup,
+    layout: &Layout,
+    grid: [usize; 4],
+    mut field_of: impl FnMut(usize, usize) -> Result<Vec<u8>>,
+    progress: &mut dyn FnMut(f64),
+) -> Result<(Report, Vec<u8>)> {
     let on_cpu = Packer::new(&Backend::cpu(), layout)?;
     let partitioned = grid.map(|extent| extent > 1 || setup.ranks == 1);
     let faces = || {
@@ -81,17 +119,10 @@ pub fn halo(
         halos[rank].connect(face, &endpoint, &Cluster::connection())?;
     }
 
-    let real = if layout.precision == Precision::F32 {
-        Element::F32
-    } else {
-        Element::F64
-    };
-    let mut rng = fastrand::Rng::with_seed(setup.seed);
     for _ in 0..setup.iterations {
-        // New fields each time, so that a ghost left from the last iteration is wrong.
         let (mut fields, mut expected) = (Vec::new(), Vec::new());
         for rank in 0..setup.ranks {
-            let field = random_array(&mut rng, Operation::Sum, real, on_cpu.field_size())?;
+            let field = field_of(rank, on_cpu.field_size())?;
             for face in faces() {
                 let mut packed = vec![0; on_cpu.face_size(face)];
                 on_cpu.pack(&mut packed[..], &field[..], face)?;
@@ -109,7 +140,16 @@ pub fn halo(
             cluster.compare(what, halos[rank].ghost(face)?, &packed);
         }
     }
-    Ok(cluster.report(ghost_bytes, setup.ranks * ghost_bytes))
+    let mut ghosts = Vec::new();
+    for halo in &halos {
+        for face in faces() {
+            ghosts.extend(layout.sites_of_ghost(halo.ghost(face)?));
+        }
+    }
+    Ok((
+        cluster.report(ghost_bytes, setup.ranks * ghost_bytes),
+        ghosts,
+    ))
 }
 
 #[cfg(test)]

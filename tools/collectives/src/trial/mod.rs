@@ -1,4 +1,4 @@
-//! Runs a collective on adapters of its own, with random data, and checks every rank's result.
+//! Runs a collective on adapters of its own, with random or given data, and checks every rank's result.
 //! Public only for the `ehca` command.
 //!
 //! One thread steps the subnet in real time while the caller's thread runs all the ranks. The
@@ -14,8 +14,8 @@ use ehca_driver::{Clock, Connection, Context, LocalLink, Options, Subnet};
 use ehca_payload::{BackendKind, Element, Operation, Operator};
 use fastrand::Rng;
 
-pub use all_reduce::all_reduce;
-pub use halo::{balanced_grid, halo};
+pub use all_reduce::{all_reduce, all_reduce_of};
+pub use halo::{balanced_grid, halo, halo_of};
 
 use crate::error::require;
 use crate::{Collective, Error, Result, wait_all};
@@ -23,7 +23,7 @@ use crate::{Collective, Error, Result, wait_all};
 /// As many adapters as a subnet takes.
 const MAX_RANKS: usize = 256;
 /// The most data of all ranks together. A trial needs two to four times as much memory.
-const MAX_BYTES: usize = 4 << 30;
+pub const MAX_BYTES: usize = 4 << 30;
 
 /// What every trial needs.
 #[derive(Debug, Clone)]
@@ -56,6 +56,13 @@ impl Setup {
     fn check_ranks(&self) -> Result<()> {
         require((1..=MAX_RANKS).contains(&self.ranks), || {
             format!("there are from 1 to {MAX_RANKS} ranks, not {}", self.ranks)
+        })
+    }
+
+    fn check_inputs(&self, inputs: &[Vec<u8>], size: usize) -> Result<()> {
+        let fit = inputs.len() == self.ranks && inputs.iter().all(|input| input.len() == size);
+        require(fit, || {
+            format!("each of {} ranks needs {size} bytes", self.ranks)
         })
     }
 

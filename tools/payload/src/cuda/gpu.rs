@@ -132,8 +132,10 @@ impl Gpu {
         })
     }
 
-    /// Compiles and loads a module, unless that has been done.
+    /// Compiles and loads a module, unless that has been done. It leaves the context current, which
+    /// looking a function up needs and cudarc does not see to.
     pub(super) fn module(&self, source: String) -> Result<Arc<CudaModule>> {
+        self.context.bind_to_thread()?;
         let mut modules = lock(&self.modules);
         if let Some(module) = modules.get(&source) {
             return Ok(module.clone());

@@ -20,6 +20,7 @@ mod fastdiv;
 mod host;
 mod layout;
 mod plan;
+mod sites;
 
 pub use constant::DslashConstant;
 pub use fastdiv::FastDiv;

@@ -6,6 +6,7 @@ mod kernels;
 mod naive;
 mod reduce;
 mod refusals;
+mod threads;
 
 use std::sync::LazyLock;
 
@@ -43,6 +44,7 @@ on_every_backend! {
     reduce::twelve_entry_points_match_naive_loops,
     reduce::large_boxes_match_naive_loops,
     reduce::special_floats_meet_in_every_pair,
+    threads::each_call_works_as_the_first_of_a_new_thread,
     reduce::threads_share_a_destination,
     reduce::whole_arrays_fold_as_a_balanced_tree,
     reduce::identities_change_nothing,

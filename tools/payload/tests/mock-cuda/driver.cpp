@@ -2,7 +2,8 @@
 //
 // It checks the launch code and the kernels' arithmetic, addressing, alignment and barriers. It
 // says nothing of speed, of races between GPU threads, or of how NVIDIA's libraries behave.
-// As on a GPU, a kernel has not run until something waits for it, and each thread needs a context.
+// As on a GPU, a kernel has not run until something waits for it, and a thread needs a current
+// context for each call that NVIDIA documents as failing with CUDA_ERROR_INVALID_CONTEXT.
 // MOCK_CUDA_DIR names a folder that holds device.h and takes the compiled modules. With
 // MOCK_CUDA_OLD_DRIVER set, the driver is older than the compiler.
 
@@ -214,9 +215,10 @@ int cuModuleLoadData(void** module, const char* name) {
     return *module ? SUCCESS : NOT_FOUND;
 }
 
-int cuModuleUnload(void*) { return SUCCESS; }
+int cuModuleUnload(void*) { return in_context([] { return SUCCESS; }); }
 
 int cuModuleGetFunction(Kernel** kernel, void* module, const char* name) {
+    if (!current_context) return INVALID_CONTEXT;
     auto entry = reinterpret_cast<void (*)(Argument)>(dlsym(module, name));
     if (!entry) return NOT_FOUND;
     bool reduces = strstr(name, "reduce"), packs = strstr(name, "pack");
@@ -278,19 +280,23 @@ int cuMemHostUnregister(char* start) {
     return in_context([&] { return pins.erase(start) ? SUCCESS : NOT_REGISTERED; });
 }
 
-int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) { return answer(address, host); }
+int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) {
+    return in_context([&] { return answer(address, host); });
+}
 
-int cuEventCreate(Clock::time_point** event, unsigned) { return answer(event, new Clock::time_point); }
+int cuEventCreate(Clock::time_point** event, unsigned) {
+    return in_context([&] { return answer(event, new Clock::time_point); });
+}
 
 int cuEventRecord(Clock::time_point* event, void*) {
     return after_stream([&] { return answer(event, Clock::now()); });
 }
 
-int cuEventSynchronize(Clock::time_point*) { return SUCCESS; }
-int cuEventDestroy_v2(Clock::time_point* event) { return delete event, SUCCESS; }
+int cuEventSynchronize(Clock::time_point*) { return in_context([] { return SUCCESS; }); }
+int cuEventDestroy_v2(Clock::time_point* event) { return in_context([&] { return delete event, SUCCESS; }); }
 
 int cuEventElapsedTime_v2(float* ms, Clock::time_point* start, Clock::time_point* end) {
-    return answer(ms, std::chrono::duration<float, std::milli>(*end - *start).count());
+    return in_context([&] { return answer(ms, std::chrono::duration<float, std::milli>(*end - *start).count()); });
 }
 
 }  // extern "C"

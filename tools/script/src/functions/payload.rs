@@ -1,5 +1,8 @@
 //! Arrays of numbers, and reductions of them.
 
+use std::path::Path;
+
+use ehca_payload::npy::Array;
 use ehca_payload::{Backend, BackendKind, Element, Operation, Operator, RedOpDesc, Src};
 use half::{bf16, f16};
 
@@ -8,7 +11,7 @@ use super::{Call, Function};
 use crate::error::{Outcome, fail};
 use crate::limits::MAX_MEMORY;
 use crate::memory::View;
-use crate::types::{Type, one_of};
+use crate::types::{NUMBER, Type, one_of};
 use crate::value::Value;
 
 const MOST_DECODED: usize = 256;
@@ -65,6 +68,13 @@ pub(super) fn functions() -> Vec<Function> {
             .about("Up to 256 such values as text, to print.")
             .takes("memory", Type::Memory)
             .gives(Type::Text),
+        typed(Function::new("load_array", load_array).takes("file", Type::Text))
+            .about("The values of a NumPy .npy file, which must be of this type, row by row in the CPU's byte order. The path starts from the working directory.")
+            .gives(Type::Memory),
+        typed(Function::new("save_array", save_array).takes("file", Type::Text))
+            .about("Saves such values as a .npy file, with these extents or else as one row.")
+            .takes("memory", Type::Memory)
+            .many("extents", NUMBER),
         placed(reduction("reduce", reduce))
             .about("Reduces an array to one element at the start of `into`, and gives that part, ready to send or write. The back end is CPU unless given."),
         placed(reduction("combine", combine).many("more", Type::Memory))
@@ -129,6 +139,36 @@ fn decode(call: &mut Call<'_>) -> Outcome<Value> {
         _ => fail!("{element} cannot be decoded"),
     };
     Ok(texts.join(", ").as_str().into())
+}
+
+fn load_array(call: &mut Call<'_>) -> Outcome<Value> {
+    let (file, element) = (call.get("file").memory().text()?, element(call));
+    let array = Array::load(Path::new(&file), MAX_MEMORY as usize)?;
+    if array.element != element {
+        fail!("{file:?} holds {array}, not {element}");
+    }
+    call.world.charge(array.bytes.len() as u64)?;
+    Ok(View::constant(&array.bytes).into())
+}
+
+fn save_array(call: &mut Call<'_>) -> Outcome<Value> {
+    let (file, element) = (call.get("file").memory().text()?, element(call));
+    let bytes = call.get("memory").memory().read()?;
+    let mut shape: Vec<_> = call
+        .each("extents")
+        .map(|(extent, _)| extent.number())
+        .collect();
+    if shape.is_empty() {
+        shape.push((bytes.len() / element.size()) as u64);
+    }
+    Ok(Array {
+        element,
+        is_complex: false,
+        shape,
+        bytes,
+    }
+    .save(Path::new(&file))?
+    .into())
 }
 
 fn operator(call: &Call<'_>) -> Outcome<RedOpDesc> {

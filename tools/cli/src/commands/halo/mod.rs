@@ -1,23 +1,29 @@
 //! `ehca halo`.
 
+mod files;
+
 use std::process::ExitCode;
 
 use ehca_collectives::trial;
 use ehca_payload::halo::{Fermion, Layout, Parity, Precision, Projection};
 
 use super::allreduce::TrialArgs;
+use super::arrays::Files;
 
 /// Exchange lattice halos between emulated adapters, and check them against a reference
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
+  ehca halo --input left.npy --input right.npy --grid 2x1x1x1 --output ghosts.npy
   ehca halo --ranks 8 --parity even --projection dslash --loss 0.01
   ehca halo --grid 1x1x2x3 --fermion staggered --depth 3")]
 pub(crate) struct Args {
     #[command(flatten)]
     trial: TrialArgs,
-    /// Each rank's extents in x, y, z and t
-    #[arg(long, default_value = "16x16x16x16", value_parser = parse_extents)]
-    lattice: [u32; 4],
+    #[command(flatten)]
+    files: Files,
+    /// Each rank's extents in x, y, z and t [default: 16x16x16x16, or from the inputs' shape]
+    #[arg(long, value_parser = parse_extents)]
+    lattice: Option<[u32; 4]>,
     /// Ranks along x, y, z and t, which implies --ranks [default: as even as --ranks allows]
     #[arg(long, value_parser = parse_extents)]
     grid: Option<[u32; 4]>,
@@ -33,11 +39,11 @@ pub(crate) struct Args {
     /// Count the fifth coordinate towards parity
     #[arg(long)]
     parity_5d: bool,
-    /// The field's sites: even, odd, both, or none for no split by parity
-    #[arg(long, default_value = "both")]
-    parity: Parity,
+    /// The field's sites: even, odd, both, or none for no split by parity [default: both, or none with --input]
+    #[arg(long)]
+    parity: Option<Parity>,
     /// f32 or f64
-    #[arg(long, default_value = "f32")]
+    #[arg(long, default_value = "f32", conflicts_with = "input")]
     precision: Precision,
     /// Spin projection: none, dslash or adjoint
     #[arg(long, default_value = "none")]
@@ -57,12 +63,30 @@ fn parse_extents(text: &str) -> Result<[u32; 4], &'static str> {
 pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     let grid = args.grid.map(|grid| grid.map(|ranks| ranks as usize));
     let grid_ranks = grid.map(|grid| grid.into_iter().fold(1, usize::saturating_mul));
-    args.trial.ranks = args.trial.ranks.or(grid_ranks);
+    let inputs = args.files.load()?;
+    let given_ranks = inputs.as_ref().map(|inputs| inputs.values.len());
+    args.trial.ranks = args.trial.ranks.or(given_ranks).or(grid_ranks);
     let setup = args.trial.setup();
-    let mut layout = Layout::new(args.fermion, args.lattice);
-    (layout.depth, layout.ls, layout.parity_5d) = (args.depth, args.ls, args.parity_5d);
-    (layout.parity, layout.precision) = (args.parity, args.precision);
+    let (precision, parity) = match &inputs {
+        Some(inputs) => (inputs.precision()?, Parity::None),
+        None => (args.precision, Parity::Both),
+    };
+    let (lattice, ls) = match (args.lattice, &inputs) {
+        (None, Some(_)) if args.parity.is_some_and(|parity| parity != Parity::None) => {
+            anyhow::bail!(
+                "the shape of a field that is split by parity does not give its extents: give --lattice"
+            )
+        }
+        (None, Some(inputs)) => inputs.lattice(args.fermion)?,
+        (lattice, _) => (lattice.unwrap_or([16; 4]), args.ls),
+    };
+    let mut layout = Layout::new(args.fermion, lattice);
+    (layout.depth, layout.ls, layout.parity_5d) = (args.depth, ls, args.parity_5d);
+    (layout.parity, layout.precision) = (args.parity.unwrap_or(parity), precision);
     layout.projection = args.projection;
+    inputs
+        .iter()
+        .try_for_each(|inputs| inputs.require_fit(&layout))?;
     let grid = match grid {
         Some(grid) => grid,
         None => trial::balanced_grid(&setup)?,
@@ -70,15 +94,22 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     let title = format!(
         "Halo exchange, {} {} on a grid of {}",
         args.fermion,
-        args.lattice.map(|extent| extent.to_string()).join("x"),
+        lattice.map(|extent| extent.to_string()).join("x"),
         grid.map(|ranks| ranks.to_string()).join("x"),
     );
     let details = serde_json::json!({
         "fermion": args.fermion.to_string(),
-        "lattice": args.lattice,
+        "lattice": lattice,
         "grid": grid,
     });
     args.trial.show(&title, details, |progress| {
-        trial::halo(&setup, &layout, grid, progress)
+        let Some(inputs) = inputs else {
+            return Ok((trial::halo(&setup, &layout, grid, progress)?, None));
+        };
+        let (report, ghosts) = trial::halo_of(&setup, &layout, grid, &inputs.values, progress)?;
+        Ok((
+            report,
+            Some((inputs.ghosts(&layout, ghosts), inputs.output)),
+        ))
     })
 }
