@@ -4,7 +4,7 @@
 //! them a fault hits. A recording therefore names both, and a replay uses what it names. Whatever a later
 //! release adds to or raises in the offer must be a member here, with its old value in `record`.
 
-use ehca_mmio::extension::Features;
+use ehca_mmio::extension::{DEEP_READ_LIMIT, Features};
 use ehca_mmio::query::{Capabilities, PageSizes};
 use ehca_mmio::work::MAX_SGES;
 use ehca_qp::READ_SLOTS;
@@ -90,6 +90,14 @@ impl Offer {
         group_members: 64,
         pace: Pace::CURRENT,
     };
+
+    /// `reads`, for a driver that has accepted these extensions.
+    pub(crate) fn reads_with(&self, accepted: Features) -> u32 {
+        match accepted.contains(Features::DEEP_READS) {
+            true => DEEP_READ_LIMIT,
+            false => self.reads,
+        }
+    }
 }
 
 impl Default for Offer {

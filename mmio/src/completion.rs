@@ -50,6 +50,8 @@ flags! {
         IMMEDIATE = 0x40,
         GRH = 0x20,
         SOLICITED = 0x10,
+        /// Our extension: the send invalidated the key in `immediate_data`.
+        INVALIDATED = 0x08,
     }
 }
 

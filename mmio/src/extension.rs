@@ -15,6 +15,25 @@ flags! {
         LITTLE_ENDIAN_ATOMICS = 0x08,
         /// Regions may have the page size [`DIRECT`](crate::hypercall::PageSize::DIRECT).
         DIRECT_REGIONS = 0x10,
+        /// Fast regions, type 2 windows, and local and remote invalidation.
+        FAST_REGISTRATION = 0x20,
+        /// A queue pair may have [`DEEP_READ_LIMIT`] reads and atomics outstanding.
+        DEEP_READS = 0x40,
+        /// H_RESIZE_CQ gives a completion queue another ring.
+        RESIZE_CQ = 0x80,
+        /// A region may have length 0.
+        EMPTY_REGIONS = 0x100,
+        /// An address vector may have [`LNH_WIRE_GRH`](crate::work::LNH_WIRE_GRH).
+        WIDE_FLOW_LABELS = 0x200,
+    }
+}
+
+constants! {
+    "extension" {
+        /// The most pages in a fast region.
+        MAX_FAST_PAGES: u32 = 512,
+        /// The most reads and atomics outstanding in each direction, with that feature.
+        DEEP_READ_LIMIT: u32 = 16,
     }
 }
 

@@ -31,6 +31,8 @@ codes! {
         H_GET_HCA_INFO = 0x1b8,
         H_GET_PERF_COUNT = 0x1bc,
         H_MANAGE_TRACE = 0x1c0,
+        /// Our extension.
+        H_RESIZE_CQ = 0xf100,
     }
 }
 
@@ -177,6 +179,8 @@ codes! {
         SIZE_16M = 3,
         /// Our extension: the region is one run of DMA addresses, and has no pages.
         DIRECT = 0x80,
+        /// Our extension: a work request gives the region its memory.
+        FAST = 0x81,
     }
 }
 
@@ -204,11 +208,11 @@ flags! {
 
 words! {
     /// r5 of H_ALLOC_RESOURCE. The first two fields are for event queues, the last for every type,
-    /// and the rest for queue pairs.
+    /// `type_2_window` for windows, and the rest for queue pairs.
     alloc_controls {
         NOTIFICATION_QUEUE: 0..=0 Ibm, INTERRUPT: 7..=7 Ibm, KIND: 9..=11 Ibm, SERVICE_TYPE: 13..=15 Ibm,
         SMALL_STORAGE: 16..=17 Ibm, SIGNAL_TYPE: 22..=23 Ibm, SMALL_SQ: 32..=35 Ibm, SMALL_RQ: 36..=39 Ibm,
-        RESOURCE_TYPE: 56..=63 Ibm,
+        PRIVILEGED: 24..=24 Ours, TYPE_2_WINDOW: 25..=25 Ours, RESOURCE_TYPE: 56..=63 Ibm,
     }
     /// r9 of H_ALLOC_RESOURCE for a queue pair.
     alloc_qp_owner { TOKEN: 0..=31 Ibm, PD: 32..=63 Ibm }

@@ -57,6 +57,7 @@ pub const LAYOUTS: &[Layout] = &[
     work::Remote::LAYOUT,
     work::AddressVector::LAYOUT,
     work::Bind::LAYOUT,
+    work::FastRegister::LAYOUT,
     work::Sge::LAYOUT,
     completion::Cqe::LAYOUT,
     event::Eqe::LAYOUT,
@@ -118,4 +119,5 @@ pub const CONSTANTS: &[Constants] = &[
     event::EventCode::CONSTANTS,
     event::Notification::CONSTANTS,
     extension::Features::CONSTANTS,
+    extension::CONSTANTS,
 ];

@@ -5,6 +5,8 @@
 //! | RC or UC send | [`Remote`] | [`SGE_OFFSET`] |
 //! | UD send | [`AddressVector`] | [`UD_SGE_OFFSET`] |
 //! | Window bind | [`Bind`] | none |
+//! | Fast registration | [`FastRegister`] | none |
+//! | Local invalidation | unused | none |
 //! | Receive | unused | [`SGE_OFFSET`] |
 
 use zerocopy::big_endian::{U16, U32, U64};
@@ -19,6 +21,8 @@ constants! {
         MAX_SGES: usize = 252,
         /// The bit of `lnh` in an address vector that asks for a GRH.
         LNH_GRH: u8 = 0x01,
+        /// Our extension: the bit of `lnh` which says that `grh_word_0` has the fields of `qpedx_phh`.
+        LNH_WIRE_GRH: u8 = 0x02,
     }
 }
 
@@ -39,6 +43,7 @@ layout! {
         resync_psn_sqp: U32,
         /// The Q_Key of a UD send.
         local_ee_context_qkey: U32,
+        /// Also the key of a local invalidation, or of a send with [`WorkFlags::INVALIDATE`].
         immediate_data: U32,
     }
 }
@@ -110,6 +115,24 @@ layout! {
 }
 
 layout! {
+    /// Our extension: a request to give a fast region its memory, its rights and a new key.
+    FastRegister = "ehca_wqe_fast_register" at 0x20 {
+        /// What peers and scatter lists call the first byte. It may be any number.
+        virtual_address: U64,
+        length: U64,
+        /// The DMA address of a list of page addresses, or with `DIRECT` that of the first byte.
+        page_list: U64,
+        /// The region's key, with any low byte.
+        key: U32,
+        /// The page size code in the top byte, and the rights.
+        access_word: U32,
+        /// Where the first byte is in the first page.
+        first_offset: U32,
+        reserved: U32,
+    }
+}
+
+layout! {
     /// One entry of a scatter list.
     Sge = "ehca_vsgentry" at 0 {
         vaddr: U64,
@@ -129,6 +152,12 @@ codes! {
         RECV = 0x01,
         RECV_RDMA_WITH_IMM = 0x02,
         BIND_MW = 0x04,
+        /// Our extension: binds a type 2 window.
+        BIND_TYPE_2 = 0x05,
+        /// Our extension.
+        FAST_REGISTER = 0x06,
+        /// Our extension.
+        LOCAL_INVALIDATE = 0x07,
         FETCH_ADD = 0x08,
         COMP_SWAP = 0x10,
         RDMA_WRITE = 0x20,
@@ -146,6 +175,8 @@ flags! {
         SOLICITED = 0x10,
         /// Our definition: the data stands in place of the scatter list.
         INLINE = 0x08,
+        /// Our extension: an RC send has its receiver invalidate the key in `immediate_data`.
+        INVALIDATE = 0x04,
     }
 }
 
@@ -163,5 +194,7 @@ flags! {
         REMOTE_WRITE = 0x40,
         REMOTE_READ = 0x20,
         REMOTE_ATOMIC = 0x10,
+        /// Our extension: peers call the first byte of a type 2 window 0.
+        ZERO_BASED = 0x01,
     }
 }

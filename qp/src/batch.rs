@@ -57,13 +57,31 @@ pub enum Atomic {
     FetchAdd { add: u64 },
 }
 
-/// What a requester asks for. Only the end of a message has immediate data.
+/// The word that the last packet of a message may have after its other headers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extra {
+    /// It has none.
+    None,
+    /// Immediate data.
+    Immediate(u32),
+    /// An R_Key for the receiver to invalidate. Only an RC send has one.
+    Invalidate(u32),
+}
+
+impl From<Option<u32>> for Extra {
+    #[inline]
+    fn from(immediate: Option<u32>) -> Self {
+        immediate.map_or(Self::None, Self::Immediate)
+    }
+}
+
+/// What a requester asks for. Only the end of a message has immediate data or a key to invalidate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "InfiniBand's own names")]
 #[repr(u8)]
 pub enum Request {
     Send {
-        immediate: Option<u32>,
+        extra: Extra,
     },
     /// The target counts only in the message's first packet.
     Write {
@@ -198,10 +216,11 @@ impl Burst {
         if start + count < self.packets {
             part.payload.length = count * self.mtu;
             (part.last, part.solicited, part.ack_request) = (false, false, false);
-            if let Body::Request(Request::Send { immediate } | Request::Write { immediate, .. }) =
-                &mut part.body
-            {
-                *immediate = None;
+            match &mut part.body {
+                Body::Request(Request::Send { extra }) => *extra = Extra::None,
+                Body::Request(Request::Write { immediate, .. }) => *immediate = None,
+                Body::Request(Request::Read { .. } | Request::Atomic { .. })
+                | Body::Response(_) => {}
             }
         }
         part

@@ -3,7 +3,7 @@
 use ehca_mmio::completion::Cqe;
 use ehca_mmio::event::EventCode;
 use ehca_mmio::hypercall::Rights;
-use ehca_mmio::work::{Bind, Operation};
+use ehca_mmio::work::{Bind, FastRegister, Operation};
 
 use crate::{Header, PKEYS, Payload, Span};
 
@@ -86,6 +86,17 @@ pub enum Discard {
     Other(&'static str),
 }
 
+/// A request of the fast registration extension, which changes a key and sends nothing.
+#[derive(Clone, Copy, Debug)]
+pub enum KeyRequest<'a> {
+    /// Makes a fast region valid.
+    Register(&'a FastRegister),
+    /// Binds a type 2 window.
+    Bind(&'a Bind),
+    /// Invalidates the fast region or type 2 window that has this key.
+    Invalidate(u32),
+}
+
 /// What a port is called on the subnet.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "InfiniBand's own names")]
@@ -103,7 +114,7 @@ pub struct Port {
 pub trait Host {
     /// Where the payloads of arriving packets are.
     type Source<'a>: Copy;
-    /// Why a ring or a scatter list is out of reach.
+    /// Why a ring or a scatter list is out of reach, or a key cannot be changed.
     type Error;
 
     /// The present time.
@@ -166,8 +177,14 @@ pub trait Host {
         update: &dyn Fn([u8; 8]) -> [u8; 8],
     ) -> Result<[u8; 8], UpdateError>;
 
-    /// Binds a memory window.
+    /// Binds a type 1 window.
     fn bind(&mut self, request: &Bind) -> Result<(), Denied>;
+
+    /// Carries out a request that changes a key.
+    fn change_key(&mut self, request: KeyRequest) -> Result<(), Self::Error>;
+
+    /// Invalidates the key that an arriving send names.
+    fn invalidate_for_peer(&mut self, key: u32) -> Result<(), Denied>;
 
     /// Tells of a send request that starts.
     fn started(&mut self, work_request_id: u64, operation: Operation, length: u32);

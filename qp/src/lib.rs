@@ -28,16 +28,18 @@ mod work;
 
 pub use attributes::BadAttribute;
 pub use batch::{
-    Answer, Atomic, Batch, Body, Burst, Header, Limit, Payload, Request, Response, Service, Span,
+    Answer, Atomic, Batch, Body, Burst, Extra, Header, Limit, Payload, Request, Response, Service,
+    Span,
 };
 pub use host::{
-    Access, Denied, Discard, ENTRY_PIECE, Host, Nanos, PlaceError, Port, Sge, UpdateError,
+    Access, Denied, Discard, ENTRY_PIECE, Host, KeyRequest, Nanos, PlaceError, Port, Sge,
+    UpdateError,
 };
 pub use packet::{Grh, Kind, Packet, Syndrome, Transport};
 pub use psn::Psn;
 pub use queue_pair::{Config, Progress, QueuePair, Received};
 
-/// The most RDMA reads and atomics that may be unanswered: one for each read slot.
+/// The read slots of `hipz_qpedmm`. A stock eHCA has no more reads and atomics unanswered than that.
 pub const READ_SLOTS: usize = 4;
 /// The longest message.
 pub const MAX_MESSAGE: u32 = 1 << 31;

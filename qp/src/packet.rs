@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Atomic, Body, Burst, Header, Psn, Request, Response, Service, Sge};
+use crate::{Answer, Atomic, Body, Burst, Extra, Header, Psn, Request, Response, Service, Sge};
 
 /// The transport service.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -153,6 +153,9 @@ pub struct Packet {
     pub source_qp: u32,
     /// Immediate data.
     pub immediate: Option<u32>,
+    /// The R_Key that an RC send has its receiver invalidate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub invalidate: Option<u32>,
     /// Bytes of payload.
     pub length: u32,
     /// In a burst, the payload of each packet but the last. 0 in a single packet.
@@ -168,6 +171,13 @@ impl Packet {
         } else {
             self.length.div_ceil(self.burst_mtu)
         }
+    }
+
+    /// `invalidate`, if the packet is of a kind that has it.
+    pub(crate) fn key_to_invalidate(&self) -> Option<u32> {
+        let is_send_end =
+            (self.transport, self.kind, self.last) == (Transport::Rc, Kind::Send, true);
+        (self.invalidate).filter(|_| is_send_end && self.immediate.is_none())
     }
 
     /// The view of a burst.
@@ -205,7 +215,11 @@ impl Packet {
     fn show_request(&mut self, request: Request) {
         let mut range = Sge::default();
         match request {
-            Request::Send { immediate } => self.immediate = immediate,
+            Request::Send { extra } => match extra {
+                Extra::None => {}
+                Extra::Immediate(data) => self.immediate = Some(data),
+                Extra::Invalidate(key) => self.invalidate = Some(key),
+            },
             Request::Write { target, immediate } => {
                 self.immediate = immediate;
                 if self.first {
@@ -263,7 +277,9 @@ impl Packet {
         };
         let (operand, compare) = (self.operand, self.compare);
         let body = match self.kind {
-            Kind::Send => Body::Request(Request::Send { immediate }),
+            Kind::Send => Body::Request(Request::Send {
+                extra: (self.key_to_invalidate()).map_or(immediate.into(), Extra::Invalidate),
+            }),
             Kind::Write => Body::Request(Request::Write {
                 target: range,
                 immediate,
@@ -322,6 +338,9 @@ impl fmt::Display for Packet {
         }
         let (slid, dlid, qp, psn) = (self.slid, self.dlid, self.destination_qp, self.psn.get());
         write!(f, ", LID {slid} to {dlid}, QP {qp}, PSN {psn}")?;
+        if let Some(key) = self.invalidate {
+            write!(f, ", invalidates R_Key {key:#x}")?;
+        }
         if self.first && self.kind != Kind::Send && !self.kind.is_response() {
             write!(f, ", address {:#x}, R_Key {:#x}", self.address, self.rkey)?;
         }

@@ -25,6 +25,8 @@ pub struct Config {
     pub transport: Transport,
     /// Where its receives come from.
     pub kind: QpKind,
+    /// Whether it may register fast regions, whose requests name DMA addresses.
+    pub is_privileged: bool,
     /// Which sends get a completion.
     pub signalling: SignalType,
     /// The scatter count that gives the size of a send entry.
@@ -33,7 +35,7 @@ pub struct Config {
     pub receive_sges: usize,
     /// The extensions that the driver accepted.
     pub features: Features,
-    /// The most reads and atomics that a driver may allow at once. It is at most [`crate::READ_SLOTS`].
+    /// The most reads and atomics that a driver may allow at once. It is at most 16.
     pub max_reads: u32,
     /// The most requests that have started and not completed.
     pub send_window: usize,

@@ -65,6 +65,16 @@ fn capture_everything() -> Result<(Vec<u8>, Remote)> {
         assert_eq!(attempt(&a, work), Status::SUCCESS);
     }
 
+    let fast = b.pd.create_fast_region(&b.buffer)?;
+    for length in [601, 10] {
+        let mapping = fast.map(.., 0, Rights::REMOTE_READ)?;
+        b.qp.post(Work::fast_register(&mapping))?;
+        b.qp.post_receive(0, &[b.buffer.sge(..)])?;
+        subnet.settle();
+        let send = Work::send(a.buffer.sge(..length)).invalidating(mapping.key());
+        assert_eq!(attempt(&a, send), Status::SUCCESS);
+    }
+
     let unknown_key = Sge {
         key: 0x7654_3200,
         ..old
@@ -102,7 +112,10 @@ fn the_capture_has_every_opcode_and_syndrome() -> Result<()> {
     let opcodes: BTreeSet<_> = packets.iter().map(opcode).collect();
     assert_eq!(
         opcodes,
-        (0..=0x14).chain(0x20..=0x2b).chain([0x64, 0x65]).collect()
+        (0..=0x14)
+            .chain(0x20..=0x2b)
+            .chain([0x16, 0x17, 0x64, 0x65])
+            .collect()
     );
     let syndromes: BTreeSet<_> = packets.iter().map(syndrome).collect();
     assert_eq!(syndromes, [31, 32 + 12, 96, 97, 98, 99].into());
@@ -169,7 +182,10 @@ fn tshark_decodes_every_packet_type() -> Result<()> {
     tshark
         .args(["-n", "-T", "fields", "-E", "occurrence=f", "-r"])
         .arg(file.path());
-    for name in names.iter().chain(&["grh.sgid", "grh.dgid", "immdt"]) {
+    for name in names
+        .iter()
+        .chain(&["grh.sgid", "grh.dgid", "immdt", "ieth"])
+    {
         tshark.arg("-e").arg(format!("infiniband.{name}"));
     }
     let output = tshark.output().expect("tshark is installed");
@@ -195,6 +211,8 @@ fn tshark_decodes_every_packet_type() -> Result<()> {
         assert_eq!(row[names.len()..][..2], gids.unwrap_or_default());
         let immediate = packet.immediate.map_or("", |_| "0a0b0c0d");
         assert_eq!(row[names.len() + 2], immediate);
+        let key = packet.invalidate.map(|key| format!("{key:08x}"));
+        assert_eq!(row[names.len() + 3], key.unwrap_or_default());
     }
 
     // The same fields against what was posted, with no use of our decoder.

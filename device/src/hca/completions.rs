@@ -53,6 +53,8 @@ pub(super) struct Cq {
     produced: u64,
     /// The part of `produced` that is known to have been consumed, modulo 2^32.
     consumed: u32,
+    /// What to add to `consumed` to get the driver's total, which runs on when the ring is exchanged.
+    pub(super) total_offset: u32,
     /// Another event is owed when `pending` is cleared.
     owed: bool,
     /// The shadow's two arming totals, as last read.
@@ -75,6 +77,7 @@ impl Cq {
             failed_users: BTreeSet::new(),
             produced: 0,
             consumed: 0,
+            total_offset: 0,
             owed: false,
             armings: [0; 8],
             fresh: None,
@@ -82,13 +85,25 @@ impl Cq {
     }
 
     #[inline]
-    fn unread(&self) -> u32 {
+    pub(super) fn unread(&self) -> u32 {
         (self.produced as u32).wrapping_sub(self.consumed)
     }
 
     #[inline]
     pub(super) fn free(&self) -> u32 {
         self.ring.slots() - self.unread()
+    }
+
+    pub(super) fn is_unused(&self) -> bool {
+        self.users == 0 && self.shadow.is_none() && self.produced == 0 && self.unread() == 0
+    }
+
+    /// Goes on at the start of `ring`, which has room for the unread entries, and leaves the old one there.
+    pub(super) fn exchange_ring(&mut self, ring: &mut Ring) {
+        std::mem::swap(&mut self.ring, ring);
+        let produced = take(&mut self.produced) as u32;
+        self.consumed = self.consumed.wrapping_sub(produced);
+        self.total_offset = self.total_offset.wrapping_add(produced);
     }
 
     pub(super) fn arm(&mut self, level: Level) {
@@ -154,7 +169,8 @@ impl Cq {
                 .memory
                 .read_u32(shadow + offset_of!(CqShadow, consumed_total) as u64))
             .map_err(|failure| self.lose(failure, guest))?;
-            self.consume("consumed_total", total.wrapping_sub(self.consumed), guest);
+            let known = self.consumed.wrapping_add(self.total_offset);
+            self.consume("consumed_total", total.wrapping_sub(known), guest);
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use ehca_mmio::control::QpState;
 use ehca_qp::{Nanos, Transport};
 
 use super::adapter::Hca;
+use super::completions::CqFailure;
 use super::queue_pairs::Watch;
 use super::quirks;
 use super::schedule::{MAX_WATCHED, Watched};
@@ -259,5 +260,15 @@ impl Hca {
             (self.schedule.watched).retain(|watched| self.qps[watched.number].watch != Watch::Off);
         }
         has_changed.then_some(first.unwrap_or(u64::MAX))
+    }
+}
+
+/// Reads a completion queue's shadow, to learn how much room it has.
+pub(super) fn read_consumed_total(hca: &mut Hca, number: u32) {
+    let (cq, mut guest) = hca.cq(number);
+    match cq.read_consumed_total(&mut guest) {
+        Ok(()) => quirks::wake_failed_users(hca, number),
+        Err(CqFailure::New) => hca.fail_users(number),
+        Err(CqFailure::Earlier) => {}
     }
 }

@@ -7,13 +7,14 @@ use ehca_mmio::event::EventCode;
 use ehca_mmio::query::ErrorCause;
 use ehca_mmio::work::{Bind, Operation};
 use ehca_qp::{
-    Access, Denied, ENTRY_PIECE, Header, Host, Nanos, Payload, PlaceError, Port, Service, Sge,
-    Span, UpdateError,
+    Access, Denied, ENTRY_PIECE, Header, Host, KeyRequest, Nanos, Payload, PlaceError, Port,
+    Service, Sge, Span, UpdateError,
 };
 
 use super::completions::{Completions, CqFailure};
 use super::events::Guest;
-use super::keys::{Denial, Keys, Run, is_remote};
+use super::key_changes::{Breach, Owner};
+use super::keys::{Denial, Keys, Needs, Run, is_remote};
 use super::ports::{MULTICAST_LIDS, Ports};
 use super::work_queues::WorkQueues;
 use crate::memory::{CopyFailure, Intent, Source, Unreachable, Why};
@@ -36,10 +37,12 @@ pub(super) struct Failures {
     pub(super) source: Option<Unreachable>,
 }
 
-/// Why a ring or a scatter list is out of reach.
+/// Why a ring or a scatter list is out of reach, or a key cannot be changed.
 pub(super) enum AccessError {
     Key(Denial, Sge, Access),
     Dma(Unreachable),
+    /// What the request is called, and the rule that it breaks.
+    Change(&'static str, Breach),
 }
 
 pub(super) struct QpHost<'a> {
@@ -52,7 +55,7 @@ pub(super) struct QpHost<'a> {
     pub(super) guest: Guest<'a>,
     /// Room for the spans of a scatter list that is being written to.
     pub(super) spans: &'a mut Vec<Span>,
-    /// The region that was last found for a receive, and for the data of a send. No call changes a region.
+    /// The region that was last found for a receive, and for the data of a send. Changing a key clears them.
     pub(super) runs: [Cell<Run>; 2],
     pub(super) failures: Option<Box<Failures>>,
 }
@@ -64,10 +67,21 @@ impl QpHost<'_> {
     }
 
     #[inline]
-    fn domain(&self, access: Access) -> u32 {
-        match access == Access::Receive {
-            true => self.queues.receive_pd,
-            false => self.queues.pd,
+    fn needs(&self, access: Access) -> Needs {
+        Needs {
+            qp: self.queues.number(),
+            pd: match access == Access::Receive {
+                true => self.queues.receive_pd,
+                false => self.queues.pd,
+            },
+            rights: access.rights(),
+        }
+    }
+
+    fn owner(&self) -> Owner {
+        Owner {
+            qp: self.queues.number(),
+            pd: self.queues.pd,
         }
     }
 
@@ -85,12 +99,7 @@ impl QpHost<'_> {
         };
         match run.get().locate(sge) {
             Some(address) => Some(address + u64::from(offset)),
-            None => (self.keys).translate_run(
-                (self.domain(access), access.rights()),
-                *sge,
-                (offset, length),
-                run,
-            ),
+            None => (self.keys).translate_run(self.needs(access), *sge, (offset, length), run),
         }
     }
 
@@ -103,7 +112,7 @@ impl QpHost<'_> {
         length: u32,
     ) -> Result<(), Denied> {
         self.spans.clear();
-        let needs = (self.domain(access), access.rights());
+        let needs = self.needs(access);
         (self.keys.translate(needs, list, offset, length, self.spans))
             .map_err(|(denial, sge)| self.report(AccessError::Key(denial, sge, access)))
     }
@@ -237,7 +246,7 @@ impl Host for QpHost<'_> {
         if let Some(address) = self.locate(list, access, offset, length) {
             return Ok(Payload::run(address, length));
         }
-        let needs = (self.domain(access), access.rights());
+        let needs = self.needs(access);
         let first_span = Some(spans.len() as u32);
         (self.keys.translate(needs, list, offset, length, spans))
             .map_err(|(denial, sge)| AccessError::Key(denial, sge, access))?;
@@ -256,6 +265,10 @@ impl Host for QpHost<'_> {
                 monitor.report_dma(number, failure);
                 return Denied("its memory is out of reach");
             }
+            AccessError::Change(place, Breach(rule, cure)) => {
+                monitor.report_on_qp(number, place, rule, cure);
+                return Denied(rule);
+            }
         };
         // A peer's bad key is no mistake of this driver, and must not halt its adapter.
         if is_remote(access.rights()) {
@@ -270,9 +283,7 @@ impl Host for QpHost<'_> {
 
     #[inline]
     fn check(&mut self, range: Sge, access: Access) -> Result<(), Denied> {
-        let checked = self
-            .keys
-            .authorize((self.domain(access), access.rights()), range);
+        let checked = self.keys.authorize(self.needs(access), range);
         (checked.map(drop)).map_err(|denial| self.report(AccessError::Key(denial, range, access)))
     }
 
@@ -314,12 +325,30 @@ impl Host for QpHost<'_> {
     }
 
     fn bind(&mut self, request: &Bind) -> Result<(), Denied> {
-        self.keys
-            .bind(self.queues.pd, request)
-            .map_err(|(rule, cure)| {
-                (self.guest.monitor).report_on_qp(self.queues.number(), "window bind", rule, cure);
-                Denied(rule)
-            })
+        (self.keys.bind_type_1(self.owner(), request))
+            .map_err(|breach| self.report(AccessError::Change("window bind", breach)))
+    }
+
+    fn change_key(&mut self, request: KeyRequest) -> Result<(), AccessError> {
+        self.runs = Default::default();
+        let (owner, keys) = (self.owner(), &mut *self.keys);
+        let (place, outcome) = match request {
+            KeyRequest::Register(request) => (
+                "fast registration",
+                keys.fast_register(owner, request, self.guest.memory),
+            ),
+            KeyRequest::Bind(request) => ("window bind", keys.bind_type_2(owner, request)),
+            KeyRequest::Invalidate(key) => ("invalidation", keys.invalidate(owner, key, false)),
+        };
+        outcome.map_err(|breach| AccessError::Change(place, breach))
+    }
+
+    fn invalidate_for_peer(&mut self, key: u32) -> Result<(), Denied> {
+        self.runs = Default::default();
+        (self.keys.invalidate(self.owner(), key, true)).map_err(|Breach(rule, _)| {
+            self.queues.last_refusal = Some(rule);
+            Denied(rule)
+        })
     }
 
     #[inline]

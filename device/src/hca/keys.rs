@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use ehca_mmio::hypercall::{PageSize, ResourceType, Rights};
-use ehca_mmio::work::{Bind, BindRights};
 use ehca_qp::{Sge, Span};
 
 use super::table::{Handle, Table};
@@ -35,7 +34,7 @@ pub(super) struct PageList {
     /// Its share of the adapter's limit, which a re-registration can fill again.
     pub(super) promised: u64,
     /// Each page so far starts where the one before it ends.
-    is_one_run: bool,
+    pub(super) is_one_run: bool,
 }
 
 impl PageList {
@@ -49,9 +48,19 @@ impl PageList {
     }
 }
 
+/// Who gives a region its memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum RegionKind {
+    /// Hypercalls do.
+    Ordinary,
+    /// Work requests do. An invalid region has no length and no rights, and its latest key.
+    Fast { is_valid: bool },
+}
+
 #[derive(Clone)]
 pub(super) struct Region {
     pub(super) grant: Grant,
+    pub(super) kind: RegionKind,
     pub(super) page_size: PageSize,
     /// Where the first byte is in the first page; in a direct region, its DMA address.
     pub(super) start: u64,
@@ -121,8 +130,20 @@ impl Region {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum WindowKind {
+    Type1,
+    /// While it is bound, it serves only the queue pair `qp`.
+    Type2 {
+        qp: u32,
+    },
+}
+
 pub(super) struct Window {
     pub(super) grant: Grant,
+    pub(super) kind: WindowKind,
+    /// What the region calls its first byte.
+    pub(super) start: u64,
     pub(super) region: Option<u32>,
 }
 
@@ -134,6 +155,8 @@ pub(super) enum Denial {
     NoRight,
     OutOfBounds,
     HalfRegistered,
+    Invalidated,
+    OtherQueuePair,
 }
 
 impl Denial {
@@ -144,6 +167,8 @@ impl Denial {
             Self::NoRight => "the key does not grant the right that the access needs",
             Self::OutOfBounds => "the range is not within the key's region",
             Self::HalfRegistered => "the key's region is half-registered",
+            Self::Invalidated => "the key has been invalidated, or was never made valid",
+            Self::OtherQueuePair => "the key's window was bound by another queue pair",
         }
     }
 
@@ -158,6 +183,10 @@ impl Denial {
             }
             Self::OutOfBounds => "use the region's virtual addresses, not DMA addresses",
             Self::HalfRegistered => "call H_REGISTER_RPAGES until it returns H_SUCCESS",
+            Self::Invalidated => {
+                "register the key first, and give FENCE to an invalidation that follows requests which use it"
+            }
+            Self::OtherQueuePair => "use a type 2 window only on the queue pair that bound it",
         }
     }
 }
@@ -186,8 +215,14 @@ pub(super) fn is_remote(rights: Rights) -> bool {
     rights.intersects(REMOTE)
 }
 
-/// The protection domain that a key must belong to, and the rights that it must grant.
-pub(super) type Needs = (u32, Rights);
+/// The queue pair that uses a key, the protection domain that the key must belong to, and the rights
+/// that it must grant.
+#[derive(Clone, Copy)]
+pub(super) struct Needs {
+    pub(super) qp: u32,
+    pub(super) pd: u32,
+    pub(super) rights: Rights,
+}
 
 /// All that one key grants, where that is one run of DMA addresses.
 #[derive(Clone, Copy, Default)]
@@ -222,23 +257,37 @@ impl Keys {
         }
     }
 
-    /// The region behind a range, if its key grants what is needed.
+    /// The region behind a range and the range's address there, if its key grants what is needed.
     #[inline]
-    pub(super) fn authorize(&self, (pd, rights): Needs, range: Sge) -> Result<&Region, Denial> {
-        let number = range.key >> 8;
-        let region = if let Some(region) = self.regions.get(number) {
-            region.grant.check(pd, range, rights)?;
-            region
-        } else {
-            let window = self.windows.get(number).filter(|_| is_remote(rights));
-            let window = window.ok_or(Denial::UnknownKey)?;
-            window.grant.check(pd, range, rights)?;
-            &self.regions[window.region.ok_or(Denial::UnknownKey)?]
+    pub(super) fn authorize(&self, needs: Needs, range: Sge) -> Result<(&Region, u64), Denial> {
+        let (region, address) = match self.regions.get(range.key >> 8) {
+            Some(region) => match region.grant.check(needs.pd, range, needs.rights) {
+                Ok(()) => (region, range.address),
+                Err(_) if region.kind == (RegionKind::Fast { is_valid: false }) => {
+                    return Err(Denial::Invalidated);
+                }
+                Err(denial) => return Err(denial),
+            },
+            None => self.authorize_window(needs, range)?,
         };
         match region.missing_pages() {
-            0 => Ok(region),
+            0 => Ok((region, address)),
             _ => Err(Denial::HalfRegistered),
         }
+    }
+
+    #[inline]
+    fn authorize_window(&self, needs: Needs, range: Sge) -> Result<(&Region, u64), Denial> {
+        let window = (self.windows.get(range.key >> 8)).filter(|_| is_remote(needs.rights));
+        let window = window.ok_or(Denial::UnknownKey)?;
+        window.grant.check(needs.pd, range, needs.rights)?;
+        let region = match window.kind {
+            WindowKind::Type1 => window.region.ok_or(Denial::UnknownKey)?,
+            WindowKind::Type2 { qp } if qp != needs.qp => return Err(Denial::OtherQueuePair),
+            WindowKind::Type2 { .. } => window.region.ok_or(Denial::Invalidated)?,
+        };
+        let address = (window.start).wrapping_add(range.address - window.grant.address);
+        Ok((&self.regions[region], address))
     }
 
     /// The DMA address of `length` bytes, at least one, from `offset` of `range`, if they are granted and
@@ -251,7 +300,7 @@ impl Keys {
         (offset, length): (u32, u32),
         whole: &Cell<Run>,
     ) -> Option<u64> {
-        let region = self.authorize(needs, range).ok()?;
+        let (region, start) = self.authorize(needs, range).ok()?;
         let Grant { key, address, .. } = region.grant;
         if region.pages.is_one_run && key == range.key {
             whole.set(Run {
@@ -261,7 +310,7 @@ impl Keys {
                 dma_address: region.run(address, 1)?,
             });
         }
-        region.run(range.address + u64::from(offset), length)
+        region.run(start + u64::from(offset), length)
     }
 
     /// Adds to `spans` the DMA addresses of `length` bytes from `offset` of a scatter list.
@@ -283,9 +332,9 @@ impl Keys {
                 offset -= sge.length;
                 continue;
             }
-            let region = self.authorize(needs, sge).map_err(|denial| (denial, sge))?;
+            let (region, address) = self.authorize(needs, sge).map_err(|denial| (denial, sge))?;
             let count = length.min(sge.length - offset);
-            region.for_each_run(sge.address + u64::from(offset), count, |run| {
+            region.for_each_run(address + u64::from(offset), count, |run| {
                 let continues = |last: &&mut Span| {
                     last.address.checked_add(last.length.into()) == Some(run.address)
                 };
@@ -300,54 +349,6 @@ impl Keys {
             0 => Ok(()),
             _ => Err((Denial::OutOfBounds, Sge::default())),
         }
-    }
-
-    /// Binds a window as a work request asks, or gives the rule that it breaks and the cure.
-    pub(super) fn bind(
-        &mut self,
-        pd: u32,
-        request: &Bind,
-    ) -> Result<(), (&'static str, &'static str)> {
-        let (old_key, key) = (request.old_rkey.get(), request.rkey.get());
-        let number = old_key >> 8;
-        let is_named = |window: &Window| (window.grant.key, window.grant.pd) == (old_key, pd);
-        if !self.windows.get(number).is_some_and(is_named) {
-            return Err((
-                "old_rkey names no window of this protection domain",
-                "use the key of the window's latest bind",
-            ));
-        }
-        if key >> 8 != number {
-            return Err((
-                "rkey may differ from old_rkey only in its low byte",
-                "add 1 to the low byte",
-            ));
-        }
-        // The bits stand in the same order as in an access word.
-        let asked = BindRights::from_bits_truncate(request.lr_ctl);
-        let rights = Rights::from_bits_truncate(u32::from(asked.bits()) << 16);
-        let range = Sge {
-            address: request.virtual_address.get(),
-            key: request.lkey.get(),
-            length: request.length.get(),
-        };
-        let region = (range.length > 0).then_some(range.key >> 8);
-        if region.is_some() {
-            let mut needed = Rights::BIND;
-            needed.set(Rights::LOCAL_WRITE, rights.intersects(REMOTE_CHANGES));
-            self.authorize((pd, needed), range)
-                .map_err(|denial| (denial.rule(), denial.cure()))?;
-        }
-        self.set_window_region(number, region);
-        let (address, length) = (range.address, range.length.into());
-        self.windows[number].grant = Grant {
-            key,
-            pd,
-            address,
-            length,
-            rights,
-        };
-        Ok(())
     }
 
     pub(super) fn set_window_region(&mut self, window: u32, region: Option<u32>) {

@@ -10,6 +10,7 @@
 //! | `doorbells`, `quirks` | How posted work is noticed, and allowances for IBM's driver |
 //! | `adapter` | The parts together, and the one way to call a queue pair's transport |
 //! | `host` | The parts, as that transport sees them |
+//! | `key_changes` | What work requests do to keys |
 //! | `queue_pairs`, `work_queues`, `completions`, `keys`, `ports`, `events`, `schedule` | The parts, which can be borrowed apart |
 //! | `monitor`, `ring`, `table` | What the parts are made of |
 
@@ -20,6 +21,7 @@ mod events;
 mod firmware;
 mod host;
 mod inspect;
+mod key_changes;
 mod keys;
 mod monitor;
 mod operate;

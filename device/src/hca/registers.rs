@@ -9,7 +9,7 @@ use ehca_mmio::query::ErrorCause;
 use ehca_mmio::{Access, PAGE_SIZE, Register, qpedmm};
 
 use super::adapter::{CQ_PAGES, Hca};
-use super::completions::{CqFailure, Level};
+use super::completions::Level;
 use super::{doorbells, quirks};
 use crate::fault::Faults;
 use crate::interface::Bar;
@@ -242,18 +242,9 @@ impl Hca {
         }
     }
 
-    fn read_consumed_total(&mut self, number: u32) {
-        let (cq, mut guest) = self.cq(number);
-        match cq.read_consumed_total(&mut guest) {
-            Ok(()) => quirks::wake_failed_users(self, number),
-            Err(CqFailure::New) => self.fail_users(number),
-            Err(CqFailure::Earlier) => {}
-        }
-    }
-
     fn load_cq(&mut self, number: u32, offset: u64) -> u64 {
         if offset == cqx_fec::OFFSET {
-            self.read_consumed_total(number);
+            doorbells::read_consumed_total(self, number);
         }
         let cq = &self.completions.queues[number];
         match offset {
@@ -359,7 +350,7 @@ impl Hca {
             (Owner::Cq(number), cqx_feca::OFFSET)
                 if self.completions.queues[number].shadow.is_some() =>
             {
-                self.read_consumed_total(number);
+                doorbells::read_consumed_total(self, number);
             }
             (Owner::Cq(number), cqx_feca::OFFSET) => {
                 let (cq, mut guest) = self.cq(number);

@@ -16,7 +16,7 @@ use ehca_mmio::query::ErrorCause;
 use ehca_mmio::work::{Operation, WorkFlags};
 
 use crate::queue_pair::FLUSH_BATCH;
-use crate::work::{SendCopy, SendEntry, Work, fetches};
+use crate::work::{SendCopy, SendEntry, Work, changes_a_key, fetches};
 use crate::{Host, Psn, QueuePair, Request, Transport};
 use timer::Timer;
 
@@ -25,6 +25,7 @@ use timer::Timer;
 struct Started {
     id: u64,
     first_psn: Psn,
+    /// 0 for a change of a key, which has been made and only waits to complete in order.
     packets: u32,
     length: u32,
     /// A local failure, which is reported when every earlier request has completed.
@@ -196,7 +197,7 @@ impl QueuePair {
         let is_same = (entry.operation, entry.length) == (started.operation, started.length);
         match entry.work {
             Work::Request(request) if is_same => Ok((entry, request)),
-            Work::Request(_) | Work::Bind | Work::Malformed(_) => Err(Lost::Changed),
+            Work::Request(_) | Work::Bind | Work::Key | Work::Malformed(_) => Err(Lost::Changed),
         }
     }
 
@@ -249,8 +250,10 @@ impl QueuePair {
         status: Status,
         host: &mut impl Host,
     ) {
-        let is_send_side =
-            started.operation.name().is_some() && started.operation >= Operation::BIND_MW;
+        let is_send_side = match changes_a_key(started.operation) {
+            true => self.has(Features::FAST_REGISTRATION),
+            false => started.operation.name().is_some() && started.operation >= Operation::BIND_MW,
+        };
         host.complete(Cqe {
             work_request_id: started.id.into(),
             // IBM's driver drops a completion whose operation it does not know.

@@ -77,7 +77,9 @@ impl QueuePair {
             Operation(header.optype),
             WorkFlags::from_bits_retain(header.wr_flag),
         );
-        if flags.contains(WorkFlags::FENCE) || header.wqef & WqeFlags::PURGE.bits() != 0 {
+        if flags.intersects(WorkFlags::FENCE | WorkFlags::INVALIDATE)
+            || header.wqef & WqeFlags::PURGE.bits() != 0
+        {
             return None;
         }
         let payload = if flags.contains(WorkFlags::INLINE) {
@@ -97,7 +99,8 @@ impl QueuePair {
             ..Burst::only(psn, Body::Request(request))
         };
         if operation == Operation::SEND {
-            batch.push(burst(Request::Send { immediate }, true));
+            let extra = immediate.into();
+            batch.push(burst(Request::Send { extra }, true));
         } else if operation == Operation::RDMA_WRITE {
             let target = copy.remote_range(payload.length);
             batch.push(burst(

@@ -7,8 +7,9 @@
 use ehca_mmio::completion::Status;
 use ehca_mmio::control::QpState;
 use ehca_mmio::extension::Features;
+use ehca_mmio::qpedmm::qpedx_phh;
 use ehca_mmio::query::ErrorCause;
-use ehca_mmio::work::{LNH_GRH, WorkFlags, av_grh};
+use ehca_mmio::work::{LNH_GRH, LNH_WIRE_GRH, WorkFlags, av_grh};
 
 use super::{Started, Timer};
 use crate::path::gid;
@@ -112,7 +113,7 @@ impl QueuePair {
             Work::Request(request) if !entry.is_purged && (!is_fetch || requester.depth > 0) => {
                 request
             }
-            Work::Request(_) | Work::Bind | Work::Malformed(_) => {
+            Work::Request(_) | Work::Bind | Work::Key | Work::Malformed(_) => {
                 if is_first {
                     self.finish_locally(entry, host);
                 }
@@ -157,6 +158,11 @@ impl QueuePair {
         let (is_first, index) = (batch.bursts.is_empty(), self.requester.cursor);
         let started = self.requester.window[index];
         if started.status != Status::SUCCESS {
+            return None;
+        }
+        if started.packets == 0 {
+            // A key is changed only once.
+            self.requester.cursor += usize::from(is_first);
             return None;
         }
         let (entry, request) = match self.read_started(index, host) {
@@ -240,11 +246,27 @@ impl QueuePair {
         self.retire(host);
     }
 
+    /// Changes a key while earlier requests are outstanding, and says whether it could. A change that
+    /// fails has no effect, so it is tried again, and reported, once it is the oldest.
+    fn change_key_early(&mut self, entry: SendEntry, host: &mut impl Host) -> bool {
+        let is_changed = matches!(entry.work, Work::Key)
+            && !entry.is_purged
+            && !entry.flags.contains(WorkFlags::FENCE)
+            && host.change_key(self.requester.copy.key_request()).is_ok();
+        if is_changed {
+            let started = self.describe(&entry, 0);
+            host.started(started.id, started.operation, started.length);
+            self.requester.window.push(started);
+            self.requester.cursor += 1;
+        }
+        is_changed
+    }
+
     /// Completes an entry that sends nothing, or has it wait until it is the oldest.
     #[cold]
     fn finish_locally(&mut self, entry: SendEntry, host: &mut impl Host) {
         if !self.requester.window.is_empty() {
-            self.requester.blocked = true;
+            self.requester.blocked = !self.change_key_early(entry, host);
             return;
         }
         let started = self.describe(&entry, 0);
@@ -257,6 +279,15 @@ impl QueuePair {
                 return match host.bind(self.requester.copy.bind()) {
                     Ok(()) => self.complete_send(&started, Status::SUCCESS, host),
                     Err(_) => self.fail_send(started, Status::BIND_ERROR, host),
+                };
+            }
+            Work::Key => {
+                return match host.change_key(self.requester.copy.key_request()) {
+                    Ok(()) => self.complete_send(&started, Status::SUCCESS, host),
+                    Err(error) => {
+                        host.report(error);
+                        self.fail_send(started, Status::BIND_ERROR, host)
+                    }
                 };
             }
             Work::Malformed(malformed) => malformed.describe(),
@@ -284,17 +315,30 @@ impl QueuePair {
         let (word, qkey) = (vector.grh_word_0.get(), header.local_ee_context_qkey.get());
         // Only a queue pair that has a controlled Q_Key may send one.
         let qkey = if qkey >> 31 == 0 { qkey } else { self.qkey };
+        let class_and_label =
+            || match vector.lnh & LNH_WIRE_GRH != 0 && self.has(Features::WIDE_FLOW_LABELS) {
+                true => (
+                    qpedx_phh::TRAFFIC_CLASS.get(word),
+                    qpedx_phh::FLOW_LABEL.get(word),
+                ),
+                false => (
+                    av_grh::TRAFFIC_CLASS.get(word),
+                    av_grh::FLOW_LABEL.get(word),
+                ),
+            };
         Header {
             slid,
             dlid: vector.dlid.get(),
             service_level: vector.sl & 0xf,
-            grh: (vector.lnh & LNH_GRH != 0).then(|| Grh {
-                traffic_class: av_grh::TRAFFIC_CLASS.get(word) as u8,
-                flow_label: av_grh::FLOW_LABEL.get(word) as u32,
-                hop_limit: av_grh::HOP_LIMIT.get(word) as u8,
-                source_gid: gid(vector.grh_word_1, vector.grh_word_2),
-                destination_gid: gid(vector.grh_word_3, vector.grh_word_4),
-            }),
+            grh: (vector.lnh & LNH_GRH != 0)
+                .then(class_and_label)
+                .map(|(class, label)| Grh {
+                    traffic_class: class as u8,
+                    flow_label: label as u32,
+                    hop_limit: av_grh::HOP_LIMIT.get(word) as u8,
+                    source_gid: gid(vector.grh_word_1, vector.grh_word_2),
+                    destination_gid: gid(vector.grh_word_3, vector.grh_word_4),
+                }),
             service: Service::Ud { qkey, source_qp },
             migrated: true,
             pkey,
@@ -317,7 +361,7 @@ impl QueuePair {
             requester.high_psn = batch.earlier_high_psn;
             requester.raise_high_psn(unsent.psn);
             let high_psn = requester.high_psn;
-            (requester.window).retain(|started| started.first_psn.is_before(high_psn));
+            (requester.window).retain(|it| it.packets == 0 || it.first_psn.is_before(high_psn));
             requester.recount_fetches();
         }
         if let Some(started) = (requester.window.iter_mut()).find(|started| started.covers(psn)) {

@@ -1,75 +1,14 @@
 //! What an RC responder sends: read responses from the slot registers, atomic results, ACKs and NAKs.
 
-use ehca_mmio::qpedmm::{HipzQpedmm, qpedx_hcr};
-use zerocopy::big_endian::U64;
+use ehca_mmio::extension::Features;
+use ehca_mmio::qpedmm::qpedx_hcr;
 
 use super::Fatal;
+use super::slots::{Entry, Fetch, load_slot};
 use crate::{
     Access, Answer, Batch, Body, Burst, Denied, Discard, Host, MAX_BURST, MAX_MESSAGE, Payload,
-    Psn, QueuePair, READ_SLOTS, Response, Sge, Span, Syndrome,
+    Psn, QueuePair, Response, Sge, Span, Syndrome,
 };
-
-/// Entries below [`READ_SLOTS`] go with the read slots; the rest remember atomics.
-const ENTRIES: usize = 2 * READ_SLOTS;
-
-/// What the wire needs to know of an accepted read or atomic. A read's target is in its registers.
-#[derive(Clone, Copy, Debug, Default)]
-struct Entry {
-    first_psn: Psn,
-    /// 0 in an entry that was never used.
-    packets: u32,
-    /// The next packet to send, counted from the first.
-    next: u32,
-    msn: u32,
-    /// A read's requested length, or an atomic's original value.
-    value: u64,
-    /// The requests before it have had no ACK, since its first packet stands for one.
-    owes_ack: bool,
-}
-
-#[derive(Clone, Debug, Default)]
-pub(super) struct Answers {
-    /// They are kept apart, since most queue pairs never look at them.
-    entries: Box<[Entry; ENTRIES]>,
-    /// One bit for each entry that has packets to send.
-    due: u8,
-    /// One bit for each entry whose next packet starts a response.
-    starting: u8,
-    /// One bit for each entry whose last packet has never been sent.
-    unanswered: u8,
-    next_read: u8,
-    next_atomic: u8,
-}
-
-impl Answers {
-    fn add(&mut self, index: usize, entry: Entry) {
-        self.entries[index] = entry;
-        self.unanswered |= 1 << index;
-        self.restart(index, 0);
-    }
-
-    fn restart(&mut self, index: usize, from: u32) {
-        self.entries[index].next = from;
-        self.due |= 1 << index;
-        self.starting |= 1 << index;
-    }
-
-    /// The due entry that is furthest behind `expected`.
-    fn oldest(&self, expected: Psn) -> Option<usize> {
-        let due = (0..ENTRIES).filter(|index| self.due & (1 << index) != 0);
-        due.max_by_key(|&index| expected.since(self.entries[index].first_psn))
-    }
-}
-
-/// The length, key and address registers of a read slot.
-fn slot(r: &mut HipzQpedmm, index: usize) -> [&mut U64; 3] {
-    match index {
-        0 => [&mut r.qpedx_rrl0, &mut r.qpedx_rrrkey0, &mut r.qpedx_rrva0],
-        1 => [&mut r.qpedx_rrl1, &mut r.qpedx_rrrkey1, &mut r.qpedx_rrva1],
-        2 => [&mut r.qpedx_rrl2, &mut r.qpedx_rrrkey2, &mut r.qpedx_rrva2],
-        _ => [&mut r.qpedx_rrl3, &mut r.qpedx_rrrkey3, &mut r.qpedx_rrva3],
-    }
-}
 
 #[inline]
 fn response(psn: Psn, answer: Answer, syndrome: Syndrome, msn: u32) -> Burst {
@@ -110,82 +49,48 @@ impl QueuePair {
             (host.check(source, Access::RemoteRead)).map_err(Fatal::access)?;
         }
         let owes_ack = matches!(self.responder.acknowledge, Some((_, Syndrome::Ack)));
-        let answers = &mut self.responder.answers;
-        let index = usize::from(answers.next_read);
-        answers.next_read = (answers.next_read + 1) % READ_SLOTS as u8;
         let packets = source.length.div_ceil(self.mtu).max(1);
-        let value = source.length.into();
-        answers.add(
-            index,
-            Entry {
-                first_psn: psn,
-                packets,
-                next: 0,
-                msn,
-                value,
-                owes_ack,
-            },
-        );
-        let [length, key, address] = slot(&mut self.registers, index);
-        length.set(value);
-        key.set(source.key.into());
-        address.set(source.address);
+        let entry = Entry {
+            first_psn: psn,
+            packets,
+            next: 0,
+            msn,
+            value: source.length.into(),
+            source,
+            owes_ack,
+        };
+        self.remember(Fetch::Read, entry);
         self.show_slots();
         Ok(packets)
     }
 
     pub(super) fn remember_atomic(&mut self, psn: Psn, original: u64, msn: u32) {
+        let entry = Entry {
+            first_psn: psn,
+            packets: 1,
+            msn,
+            value: original,
+            ..Entry::default()
+        };
+        self.remember(Fetch::Atomic, entry);
+    }
+
+    fn remember(&mut self, kind: Fetch, entry: Entry) {
+        (self.responder.answers).add((kind, entry), self.config.max_reads, &mut self.registers);
+    }
+
+    /// Schedules an answer from a duplicate's PSN on.
+    pub(super) fn answer_again(&mut self, kind: Fetch, psn: Psn) -> Result<(), Discard> {
         let answers = &mut self.responder.answers;
-        let index = READ_SLOTS + usize::from(answers.next_atomic);
-        answers.next_atomic = (answers.next_atomic + 1) % READ_SLOTS as u8;
-        answers.add(
-            index,
-            Entry {
-                first_psn: psn,
-                packets: 1,
-                next: 0,
-                msn,
-                value: original,
-                owes_ack: false,
-            },
-        );
-    }
-
-    pub(super) fn read_again(&mut self, psn: Psn) -> Result<(), Discard> {
-        self.answer_again(psn, 0, self.responder.answers.next_read)
-    }
-
-    pub(super) fn answer_atomic_again(&mut self, psn: Psn) -> Result<(), Discard> {
-        self.answer_again(psn, READ_SLOTS, self.responder.answers.next_atomic)
-    }
-
-    /// Schedules an answer from a duplicate's PSN on. It is among the entries from `base`.
-    fn answer_again(&mut self, psn: Psn, base: usize, oldest: u8) -> Result<(), Discard> {
-        let answers = &mut self.responder.answers;
-        // Newest first, since an old entry may cover the same numbers from before a wrap.
-        let (index, from) = (0..READ_SLOTS)
-            .rev()
-            .map(|age| base + (usize::from(oldest) + age) % READ_SLOTS)
-            .map(|index| (index, psn.since(answers.entries[index].first_psn)))
-            .find(|&(index, from)| from < answers.entries[index].packets)
-            .ok_or(Discard::Other(
-                "it repeats a request that no slot remembers",
-            ))?;
+        let forgotten = Discard::Other("it repeats a request that no slot remembers");
+        let (index, from) = answers.find(kind, psn).ok_or(forgotten)?;
         answers.restart(index, from);
         self.show_slots();
         Ok(())
     }
 
-    /// Updates the slot bits of `qpedx_hcr`, where slot 0 is the most significant.
     fn show_slots(&mut self) {
-        let answers = &self.responder.answers;
-        let bits = |is_set: &dyn Fn(usize) -> bool| {
-            (0..READ_SLOTS).fold(0, |bits, index| bits << 1 | u64::from(is_set(index)))
-        };
-        let valid = bits(&|index| answers.entries[index].packets > 0);
-        let waiting = bits(&|index| answers.due & (1 << index) != 0);
-        self.set_control(qpedx_hcr::SLOTS_VALID, valid);
-        self.set_control(qpedx_hcr::SLOTS_WAITING, waiting);
+        (self.responder.answers).fill_slots(self.responder.expected, &mut self.registers);
     }
 
     pub(crate) fn stop_responding(&mut self) {
@@ -203,13 +108,13 @@ impl QueuePair {
         qpedx_hcr::HOLD_READS.is_set(self.registers.qpedx_hcr.get())
     }
 
-    /// The slot that is next to be answered, if `hold_reads` keeps it waiting.
+    /// The read that is next to be answered, if `hold_reads` keeps it waiting.
     #[inline(never)]
     pub(crate) fn held_read(&self) -> Option<usize> {
         let responder = &self.responder;
         (self.holds_reads())
-            .then(|| responder.answers.oldest(responder.expected))?
-            .filter(|&index| index < READ_SLOTS)
+            .then(|| responder.answers.first_due(responder.expected))?
+            .filter(|&index| responder.answers.is_read(index))
     }
 
     #[inline]
@@ -252,7 +157,7 @@ impl QueuePair {
     #[inline(never)]
     fn next_answer(&mut self, spans: &mut Vec<Span>, host: &mut impl Host) -> Option<Burst> {
         let answers = &mut self.responder.answers;
-        let index = answers.oldest(self.responder.expected)?;
+        let index = answers.first_due(self.responder.expected)?;
         answers.entries[index].owes_ack = false;
         let (entry, is_starting) = (answers.entries[index], answers.starting & 1 << index != 0);
         if self.held_read().is_some() {
@@ -265,7 +170,7 @@ impl QueuePair {
         }
         let count = (entry.packets - entry.next).min(MAX_BURST);
         let whole = |answer| response(entry.first_psn, answer, Syndrome::Ack, entry.msn);
-        let mut burst = if index >= READ_SLOTS {
+        let mut burst = if !self.responder.answers.is_read(index) {
             let original = entry.value;
             whole(Answer::Atomic { original })
         } else {
@@ -275,10 +180,7 @@ impl QueuePair {
             let mut burst = read.part(entry.next, count);
             match self.gather_slot(index, burst.payload, spans, host) {
                 Ok(payload) => burst.payload = payload,
-                Err(fatal) => {
-                    self.abandon_answers(burst.psn, fatal);
-                    return None;
-                }
+                Err(fatal) => return self.refuse_answer(index, burst.psn, fatal),
             }
             burst
         };
@@ -294,6 +196,25 @@ impl QueuePair {
         Some(burst)
     }
 
+    /// Gives up a read from `psn` on, and gives the NAK for it if the connection can go on.
+    ///
+    /// A requester that has had the whole answer may rightly have had the key invalidated since. So a
+    /// duplicate that comes too late for its key is refused alone: only a requester that waits for it fails.
+    #[cold]
+    fn refuse_answer(&mut self, index: usize, psn: Psn, fatal: Fatal) -> Option<Burst> {
+        let may_be_stale = self.has(Features::FAST_REGISTRATION)
+            && fatal.syndrome == Syndrome::AccessError
+            && self.responder.answers.unanswered & 1 << index == 0;
+        if !may_be_stale {
+            self.abandon_answers(psn, fatal);
+            return None;
+        }
+        self.responder.answers.due &= !(1 << index);
+        self.show_slots();
+        let msn = self.responder.answers.entries[index].msn;
+        Some(response(psn, Answer::Acknowledge, fatal.syndrome, msn))
+    }
+
     /// Finds part of what a slot's registers point to now. They may have been poked, so all is checked.
     fn gather_slot(
         &mut self,
@@ -302,17 +223,11 @@ impl QueuePair {
         spans: &mut Vec<Span>,
         host: &mut impl Host,
     ) -> Result<Payload, Fatal> {
-        let [slot_length, key, address] =
-            slot(&mut self.registers, index).map(|register| register.get());
-        let range = Sge {
-            address,
-            key: key as u32,
-            length: slot_length as u32,
-        };
+        let range = load_slot(&mut self.registers, index);
         if range.length > 0 {
             (host.check(range, Access::RemoteRead)).map_err(Fatal::access)?;
         }
-        if slot_length != self.responder.answers.entries[index].value {
+        if u64::from(range.length) != self.responder.answers.entries[index].value {
             return Err(Fatal::OPERATION);
         }
         (host.gather(

@@ -44,7 +44,7 @@ impl QueuePair {
         packet: &Burst,
         host: &mut H,
     ) -> Result<(), Refusal> {
-        let Body::Request(Request::Send { immediate }) = packet.body else {
+        let Body::Request(Request::Send { extra }) = packet.body else {
             return Err(Fatal::INVALID.into());
         };
         let (receive, length) = (
@@ -69,13 +69,7 @@ impl QueuePair {
         ))
         .map_err(|error| Refusal::of_copy(error, |_| Fatal::BAD_BUFFER))?;
         let operation = ehca_mmio::work::Operation::RECV;
-        self.complete_receive(
-            arrival,
-            (operation, length),
-            immediate,
-            packet.solicited,
-            host,
-        );
+        self.complete_receive(arrival, (operation, length), extra, packet.solicited, host);
         Ok(())
     }
 }

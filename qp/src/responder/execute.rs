@@ -7,7 +7,7 @@ use ehca_mmio::work::Operation;
 
 use super::{Arrival, Fatal, Incoming, Refusal};
 use crate::{
-    Access, Atomic, Body, Burst, Denied, Host, MAX_MESSAGE, Psn, QueuePair, Request, Sge,
+    Access, Atomic, Body, Burst, Denied, Extra, Host, MAX_MESSAGE, Psn, QueuePair, Request, Sge,
     Transport, UpdateError,
 };
 
@@ -32,13 +32,13 @@ impl QueuePair {
         let msn = (self.responder.msn + u32::from(burst.last)) & 0xff_ffff;
         // The answer to a read or atomic acknowledges everything before it.
         let (packets, needs_ack) = match *request {
-            Request::Send { immediate } => {
+            Request::Send { extra } => {
                 let received = match self.responder.incoming {
                     Incoming::Nothing => 0,
                     Incoming::Send { received } => received,
                     Incoming::Write { .. } => return Err(Fatal::INVALID.into()),
                 };
-                self.execute_send(arrival, burst, (received, immediate), host)?;
+                self.execute_send(arrival, burst, (received, extra), host)?;
                 (burst.packets, is_reliable)
             }
             Request::Write { target, immediate } => {
@@ -76,12 +76,12 @@ impl QueuePair {
         for burst in bursts {
             let is_small =
                 burst.first && burst.last && burst.packets == 1 && burst.payload.length <= self.mtu;
-            let (Body::Request(Request::Send { immediate }), true) =
+            let (Body::Request(Request::Send { extra }), true) =
                 (burst.body, is_small && burst.psn == first + count)
             else {
                 break;
             };
-            if let Err(refusal) = self.execute_send(arrival, burst, (0, immediate), host) {
+            if let Err(refusal) = self.execute_send(arrival, burst, (0, extra), host) {
                 outcome = Err(refusal);
                 break;
             }
@@ -103,7 +103,7 @@ impl QueuePair {
         &mut self,
         arrival: &Arrival<H>,
         burst: &Burst,
-        (received, immediate): (u32, Option<u32>),
+        (received, extra): (u32, Extra),
         host: &mut H,
     ) -> Result<(), Refusal> {
         let receive = &mut self.responder.receive;
@@ -122,13 +122,25 @@ impl QueuePair {
         .map_err(|error| Refusal::of_copy(error, |_| Fatal::BAD_BUFFER))?;
         let received = received + burst.payload.length;
         if burst.last {
+            if let Extra::Invalidate(key) = extra {
+                self.invalidate(key, host)?;
+            }
             self.responder.incoming = Incoming::Nothing;
             let message = (Operation::RECV, received);
-            self.complete_receive(arrival, message, immediate, burst.solicited, host);
+            self.complete_receive(arrival, message, extra, burst.solicited, host);
         } else {
             self.responder.incoming = Incoming::Send { received };
         }
         Ok(())
+    }
+
+    /// Invalidates the key that a send names. To a stock eHCA that is an unknown opcode.
+    #[inline(never)]
+    fn invalidate(&self, key: u32, host: &mut impl Host) -> Result<(), Fatal> {
+        if !self.has(Features::FAST_REGISTRATION) {
+            return Err(Fatal::INVALID);
+        }
+        (host.invalidate_for_peer(key)).map_err(Fatal::access_with_receive)
     }
 
     #[inline(never)]
@@ -174,7 +186,7 @@ impl QueuePair {
         };
         if immediate.is_some() {
             let message = (Operation::RECV_RDMA_WITH_IMM, target.length);
-            self.complete_receive(arrival, message, immediate, burst.solicited, host);
+            self.complete_receive(arrival, message, immediate.into(), burst.solicited, host);
         }
         Ok(())
     }
@@ -188,7 +200,7 @@ impl QueuePair {
             && self.has(Features::FLUSH_COMPLETIONS)
             && self.responder.receive.hold(host).is_ok();
         match reports {
-            true => Fatal::access_with_immediate(denied),
+            true => Fatal::access_with_receive(denied),
             false => Fatal::access(denied),
         }
     }

@@ -1,13 +1,14 @@
 //! The responder: arriving requests, and the receive queue.
 //!
 //! `sequence` decides which requests to carry out, `execute` moves their data, `refusal` says why it may
-//! not, `answers` sends what RC owes in return, and `datagram` is all of UD.
+//! not, `answers` sends what RC owes in return, `slots` remembers that, and `datagram` is all of UD.
 
 mod answers;
 mod datagram;
 mod execute;
 mod refusal;
 mod sequence;
+mod slots;
 
 use ehca_mmio::completion::{CompletionFlags, Cqe, Status};
 use ehca_mmio::extension::Features;
@@ -16,9 +17,9 @@ use ehca_mmio::work::Operation;
 
 use crate::queue_pair::FLUSH_BATCH;
 use crate::work::Receive;
-use crate::{Header, Host, Psn, QueuePair, Service, Sge, Syndrome};
-use answers::Answers;
+use crate::{Extra, Header, Host, Psn, QueuePair, Service, Sge, Syndrome};
 use refusal::{Fatal, Refusal};
+use slots::Answers;
 
 /// What the bursts of a batch that has been admitted have in common.
 pub(crate) struct Arrival<'a, H: Host> {
@@ -137,13 +138,16 @@ impl QueuePair {
         &mut self,
         arrival: &Arrival<H>,
         (operation, length): (Operation, u32),
-        immediate: Option<u32>,
+        extra: Extra,
         solicited: bool,
         host: &mut H,
     ) {
         let from = &arrival.completion;
-        let mut flags = CompletionFlags::empty();
-        flags.set(CompletionFlags::IMMEDIATE, immediate.is_some());
+        let (mut flags, data) = match extra {
+            Extra::None => (CompletionFlags::empty(), 0),
+            Extra::Immediate(data) => (CompletionFlags::IMMEDIATE, data),
+            Extra::Invalidate(key) => (CompletionFlags::INVALIDATED, key),
+        };
         flags.set(CompletionFlags::SOLICITED, solicited);
         self.responder.receive.held = false;
         host.complete(Cqe {
@@ -151,7 +155,7 @@ impl QueuePair {
             optype: operation.0,
             w_completion_flags: from.w_completion_flags | (flags | CompletionFlags::RECEIVE).bits(),
             nr_bytes_transferred: length.into(),
-            immediate_data: immediate.unwrap_or(0).into(),
+            immediate_data: data.into(),
             remote_qp_number: from.remote_qp_number,
             rlid: from.rlid,
             service_level: from.service_level,

@@ -64,7 +64,8 @@ impl Fatal {
         }
     }
 
-    pub(super) fn access_with_immediate(denied: Denied) -> Self {
+    /// A bad R_Key in a message that consumes a receive.
+    pub(super) fn access_with_receive(denied: Denied) -> Self {
         Self {
             status: Status::RECEIVE_ACCESS,
             ..Self::access(denied)

@@ -3,6 +3,7 @@
 use ehca_mmio::control::QpState;
 use ehca_mmio::event::EventCode;
 
+use super::slots::Fetch;
 use super::{Arrival, Incoming, Refusal};
 use crate::{Burst, Discard, Host, Psn, QueuePair, Received, Request, Syndrome, Transport};
 
@@ -95,8 +96,8 @@ impl QueuePair {
     /// Answers a duplicate as the original was answered, without carrying it out again.
     fn repeat_answer(&mut self, psn: Psn, request: &Request) -> Result<(), Discard> {
         match request {
-            Request::Read { .. } => self.read_again(psn)?,
-            Request::Atomic { .. } => self.answer_atomic_again(psn)?,
+            Request::Read { .. } => self.answer_again(Fetch::Read, psn)?,
+            Request::Atomic { .. } => self.answer_again(Fetch::Atomic, psn)?,
             Request::Send { .. } | Request::Write { .. } => {
                 let ack = (self.responder.expected.previous(), Syndrome::Ack);
                 self.responder.acknowledge.get_or_insert(ack);

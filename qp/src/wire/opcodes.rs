@@ -35,8 +35,18 @@ const OPERATIONS: [(Kind, Place, bool); 21] = [
     (Kind::FetchAdd, ONLY, false),
 ];
 
+/// The two opcodes with an invalidate header, which only RC has.
+const SEND_LAST_WITH_INVALIDATE: u8 = 0x16;
+const SEND_ONLY_WITH_INVALIDATE: u8 = 0x17;
+
 /// The opcode of the base transport header.
 pub fn opcode(packet: &Packet) -> u8 {
+    if packet.key_to_invalidate().is_some() {
+        return match packet.first {
+            true => SEND_ONLY_WITH_INVALIDATE,
+            false => SEND_LAST_WITH_INVALIDATE,
+        };
+    }
     let place = match packet.kind {
         Kind::Send | Kind::Write | Kind::ReadResponse => (packet.first, packet.last),
         Kind::ReadRequest
@@ -55,10 +65,16 @@ pub fn opcode(packet: &Packet) -> u8 {
     service | low_bits.expect("every kind is listed in each of its places") as u8
 }
 
-/// Sets the members of `packet` that `opcode` decides. Immediate data becomes `Some(0)`.
+/// Sets the members of `packet` that `opcode` decides. Immediate data or a key becomes `Some(0)`.
 pub(super) fn apply(opcode: u8, packet: &mut Packet) -> Result<(), WireError> {
     packet.transport = match opcode {
         0x00..=0x14 => Transport::Rc,
+        SEND_LAST_WITH_INVALIDATE | SEND_ONLY_WITH_INVALIDATE => {
+            (packet.transport, packet.kind) = (Transport::Rc, Kind::Send);
+            (packet.first, packet.last) = (opcode == SEND_ONLY_WITH_INVALIDATE, true);
+            packet.invalidate = Some(0);
+            return Ok(());
+        }
         0x20..=0x2b => Transport::Uc,
         0x64 | 0x65 => Transport::Ud,
         _ => return Err(WireError::Opcode(opcode)),
@@ -78,6 +94,7 @@ pub(super) struct Headers {
     pub ack: bool,
     pub atomic_ack: bool,
     pub immediate: bool,
+    pub invalidate: bool,
 }
 
 impl Headers {
@@ -92,6 +109,7 @@ impl Headers {
             ack: kind.is_response() && !middle,
             atomic_ack: kind == Kind::AtomicAcknowledge,
             immediate: may_have_immediate && packet.immediate.is_some(),
+            invalidate: packet.key_to_invalidate().is_some(),
         }
     }
 
@@ -101,6 +119,6 @@ impl Headers {
             + usize::from(self.atomic) * 28
             + usize::from(self.ack) * 4
             + usize::from(self.atomic_ack) * 8
-            + usize::from(self.immediate) * 4
+            + usize::from(self.immediate || self.invalidate) * 4
     }
 }

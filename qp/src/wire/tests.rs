@@ -98,7 +98,7 @@ fn every_opcode_survives_the_round_trip() {
         }
         packets += 1;
     }
-    assert_eq!(packets, (21 + 12 + 2) * 20);
+    assert_eq!(packets, (23 + 12 + 2) * 20);
 }
 
 #[test]
@@ -117,7 +117,8 @@ fn bad_headers_under_good_crcs_are_named() {
         (0, 0x71, WireError::Header),
         (1, 0x10, WireError::Header),
         (5, 0x0f, WireError::Length),
-        (8, 0x17, WireError::Opcode(0x17)),
+        (8, 0x15, WireError::Opcode(0x15)),
+        (8, 0x37, WireError::Opcode(0x37)),
         (8, 0x2c, WireError::Opcode(0x2c)),
         (8, 0x0c, WireError::Length),
         (9, 0x21, WireError::Header),

@@ -88,6 +88,9 @@ fn encode_extended_headers(packet: &Packet, out: &mut Vec<u8>) {
     if headers.immediate {
         out.extend(packet.immediate.unwrap_or_default().to_be_bytes());
     }
+    if headers.invalidate {
+        out.extend(packet.invalidate.unwrap_or_default().to_be_bytes());
+    }
 }
 
 pub(super) fn decode_extended_headers(
@@ -120,6 +123,9 @@ pub(super) fn decode_extended_headers(
     }
     if headers.immediate {
         packet.immediate = Some(reader.u32()?);
+    }
+    if headers.invalidate {
+        packet.invalidate = Some(reader.u32()?);
     }
     Ok(())
 }

@@ -5,4 +5,4 @@ mod receive;
 mod send;
 
 pub(crate) use receive::{NoReceive, Receive};
-pub(crate) use send::{SendCopy, SendEntry, Work, fetches};
+pub(crate) use send::{SendCopy, SendEntry, Work, changes_a_key, fetches};

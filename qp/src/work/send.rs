@@ -1,12 +1,16 @@
 //! Send entries. One is copied and checked again when the transport returns to it from another.
 
 use ehca_mmio::completion::Status;
+use ehca_mmio::extension::Features;
 use ehca_mmio::work::{
-    AddressVector, Bind, Header, Operation, Remote, SGE_OFFSET, UD_SGE_OFFSET, WorkFlags, WqeFlags,
+    AddressVector, Bind, FastRegister, Header, Operation, Remote, SGE_OFFSET, UD_SGE_OFFSET,
+    WorkFlags, WqeFlags,
 };
 
 use super::list::{Head, SGE_SIZE, ScatterList};
-use crate::{Atomic, Config, Host, MAX_MESSAGE, MAX_MTU, Request, Sge, Transport};
+use crate::{
+    Atomic, Config, Extra, Host, KeyRequest, MAX_MESSAGE, MAX_MTU, Request, Sge, Transport,
+};
 
 /// A rule that a send entry breaks.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +22,8 @@ pub(crate) enum Malformed {
     InlineFetch,
     AtomicLength,
     DatagramTooLong,
+    Invalidate,
+    Unprivileged,
 }
 
 impl Malformed {
@@ -32,6 +38,14 @@ impl Malformed {
             Self::InlineFetch => (operation, "only sends and writes may be inline"),
             Self::AtomicLength => (length, "an atomic's scatter list must cover 8 bytes"),
             Self::DatagramTooLong => (length, "a datagram must fit in the port's MTU"),
+            Self::Invalidate => (
+                operation,
+                "only an RC send with no immediate data may invalidate",
+            ),
+            Self::Unprivileged => (
+                Status::BIND_ERROR,
+                "only a privileged queue pair may register a fast region",
+            ),
         }
     }
 }
@@ -43,6 +57,8 @@ pub(crate) enum Work {
     Request(Request),
     /// A window bind, whose arguments [`SendCopy::bind`] gives.
     Bind,
+    /// A change of a key, which [`SendCopy::key_request`] gives.
+    Key,
     Malformed(Malformed),
 }
 
@@ -162,13 +178,15 @@ impl SendCopy {
             entry.length = total as u32;
             require(total <= MAX_MESSAGE.into(), Malformed::MessageTooLong)
         };
-        let decoded = measured.and_then(|()| self.decode(&entry, config.transport));
+        let decoded = measured.and_then(|()| self.decode(&entry, config));
         entry.work = decoded.unwrap_or_else(Work::Malformed);
         Ok(entry)
     }
 
     #[inline]
-    fn decode(&self, entry: &SendEntry, transport: Transport) -> Result<Work, Malformed> {
+    fn decode(&self, entry: &SendEntry, config: &Config) -> Result<Work, Malformed> {
+        let transport = config.transport;
+        let has_keys = || config.features.contains(Features::FAST_REGISTRATION);
         let remote: &Remote = self.head.at(Remote::LAYOUT.base);
         let (range, immediate) = (self.remote_range(entry.length), self.immediate());
         let atomic = |operation| {
@@ -185,7 +203,15 @@ impl SendCopy {
             (Operation::SEND, Transport::Ud) if entry.length > MAX_MTU => {
                 return Err(Malformed::DatagramTooLong);
             }
-            (Operation::SEND, _) => Request::Send { immediate },
+            (Operation::SEND, _) if entry.flags.contains(WorkFlags::INVALIDATE) && has_keys() => {
+                let is_allowed = transport == Transport::Rc && immediate.is_none();
+                require(is_allowed, Malformed::Invalidate)?;
+                let extra = Extra::Invalidate(self.header().immediate_data.get());
+                Request::Send { extra }
+            }
+            (Operation::SEND, _) => Request::Send {
+                extra: immediate.into(),
+            },
             (Operation::RDMA_WRITE, Transport::Rc | Transport::Uc) => Request::Write {
                 target: range,
                 immediate,
@@ -200,6 +226,12 @@ impl SendCopy {
                 swap: second.get(),
             })?,
             (Operation::FETCH_ADD, Transport::Rc) => atomic(Atomic::FetchAdd { add: first.get() })?,
+            (operation, Transport::Rc | Transport::Uc)
+                if changes_a_key(operation) && has_keys() =>
+            {
+                let is_allowed = config.is_privileged || operation != Operation::FAST_REGISTER;
+                return require(is_allowed, Malformed::Unprivileged).map(|()| Work::Key);
+            }
             // The guest may have written any byte.
             _ => return Err(Malformed::Operation),
         };
@@ -218,11 +250,31 @@ impl SendCopy {
     pub(crate) fn bind(&self) -> &Bind {
         self.head.at(Bind::LAYOUT.base)
     }
+
+    /// What an entry of [`Work::Key`] asks for.
+    pub(crate) fn key_request(&self) -> KeyRequest<'_> {
+        match Operation(self.header().optype) {
+            Operation::FAST_REGISTER => {
+                KeyRequest::Register(self.head.at(FastRegister::LAYOUT.base))
+            }
+            Operation::BIND_TYPE_2 => KeyRequest::Bind(self.bind()),
+            _ => KeyRequest::Invalidate(self.header().immediate_data.get()),
+        }
+    }
 }
 
 #[inline]
 fn require(holds: bool, otherwise: Malformed) -> Result<(), Malformed> {
     holds.then_some(()).ok_or(otherwise)
+}
+
+/// Whether the operation is one of the fast registration extension's.
+#[inline]
+pub(crate) fn changes_a_key(operation: Operation) -> bool {
+    matches!(
+        operation,
+        Operation::BIND_TYPE_2 | Operation::FAST_REGISTER | Operation::LOCAL_INVALIDATE
+    )
 }
 
 /// Whether the operation brings data back, so that only its own response can complete it.

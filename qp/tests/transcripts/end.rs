@@ -138,6 +138,14 @@ impl Host for Flat {
         Ok(())
     }
 
+    fn change_key(&mut self, _: KeyRequest) -> Result<(), Denied> {
+        Err(Denied("it has no keys"))
+    }
+
+    fn invalidate_for_peer(&mut self, _: u32) -> Result<(), Denied> {
+        Err(Denied("it has no keys"))
+    }
+
     fn started(&mut self, _: u64, _: Operation, _: u32) {}
 
     fn malformed(&mut self, rule: &'static str) {
@@ -182,6 +190,7 @@ impl End {
             number: 8,
             transport,
             kind: QpKind::NORMAL,
+            is_privileged: false,
             signalling: SignalType::EVERY,
             send_sges: 4,
             receive_sges: 4,

@@ -1,13 +1,13 @@
 //! Batches of requests in; completions and responses out.
 
-use ehca_qp::{Atomic, Body, Burst, Request, Sge, Transport};
+use ehca_qp::{Atomic, Body, Burst, Extra, Request, Sge, Transport};
 
 use crate::end::{End, KEY, message, range};
 
 fn send(psn: u32, length: u32) -> Burst {
     message(
         psn,
-        Body::Request(Request::Send { immediate: None }),
+        Body::Request(Request::Send { extra: Extra::None }),
         length,
     )
 }

@@ -11,7 +11,7 @@ use crate::sandbox::Sandbox;
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| build("plain", &[]));
 
 pub(crate) fn build(variant: &str, flags: &[&str]) -> PathBuf {
-    let sources = "rig.c events.c memory.c objects.c posting.c process.c refusals.c";
+    let sources = "rig.c events.c keys.c memory.c objects.c posting.c process.c refusals.c";
     let mut arguments: Vec<_> = sources.split(' ').collect();
     arguments.extend([flags, &["-rdynamic", "-libverbs"]].concat());
     compile("cc", &format!("verbs-scenarios-{variant}"), &arguments)
@@ -45,6 +45,13 @@ scenarios! {
     unmapped_memory_gives_an_error_completion,
     memory_that_cannot_be_pinned_is_refused,
     a_window_grants_and_revokes,
+    a_peer_invalidates_a_type_2_window,
+    drafted_binds_and_invalidations_complete_in_order,
+    reregistration_changes_domain_memory_and_rights,
+    an_empty_region_grants_no_byte,
+    an_on_demand_region_follows_the_mappings,
+    a_resized_queue_keeps_its_completions_and_its_channel,
+    the_last_vector_has_events_and_a_flow_label_has_20_bits,
     atomics_are_in_the_hosts_byte_order,
     a_list_is_posted_up_to_its_first_bad_request,
     drafted_requests_are_posted_all_or_none,
@@ -82,7 +89,7 @@ scenarios! {
 fn errors_are_explained_in_the_applications_terms() {
     let output = run("common_errors", "info");
     for reason in [
-        "ibv_reg_mr: length is 0",
+        "ibv_reg_mr: part of the range is not mapped",
         "wr_id 0x77 on QP 6 failed with IBV_WC_LOC_PROT_ERR: the key is unknown or stale (L_Key",
         "IBV_WC_REM_ACCESS_ERR: the peer refused it: the range is not within the key's region",
     ] {

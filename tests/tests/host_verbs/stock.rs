@@ -74,7 +74,7 @@ fn perftest_passes() {
 
 #[test]
 #[ignore = "needs python3-pyverbs, with its documentation or RDMA_CORE_TESTS"]
-fn at_least_70_of_rdma_cores_python_tests_pass_and_none_fails() {
+fn at_least_100_of_rdma_cores_python_tests_pass_and_none_fails() {
     let tests = std::env::var("RDMA_CORE_TESTS");
     let tests = tests.as_deref().unwrap_or("/usr/share/doc/rdma-core/tests");
     let script = r#"cp -rL "$0" tests && gunzip tests/*.gz && python3 tests/run_tests.py -v"#;
@@ -85,7 +85,7 @@ fn at_least_70_of_rdma_cores_python_tests_pass_and_none_fails() {
     };
     let (ran, skipped) = (number_after("\nRan "), number_after("\nOK (skipped="));
     println!("{} of {ran} tests pass, and the rest skip", ran - skipped);
-    assert!(ran - skipped >= 70, "{output}");
+    assert!(ran - skipped >= 100, "{output}");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use ehca_driver::*;
 
+use crate::keys::Loan;
 use crate::world::{End, Message, Owner, Request, Seen, Weather, World};
 
 impl World {
@@ -65,6 +66,11 @@ impl World {
     fn record_success(&mut self, end: usize, request: Request) {
         assert!(!request.doomed, "request {} passed a bad key", request.id);
         self.tally.succeeded += 1;
+        if let Loan::Posted { id, key } = self.loan_of(end)
+            && id == request.id
+        {
+            self.set_loan(end, Loan::Valid(key));
+        }
         self.ends[end].confirmed = request.messages;
         if let Some((at, expected)) = &request.fetched {
             let buffer = &self.hosts[self.ends[end].host].buffer;
@@ -124,6 +130,7 @@ impl World {
         let message = Message {
             operation: completion.operation,
             immediate: completion.immediate,
+            invalidated: completion.invalidated,
             length,
             data: self.hosts[queue.host].buffer.to_vec(start..start + stored),
         };
@@ -135,6 +142,11 @@ impl World {
         assert!(is_expected, "the wrong message arrived: {completion:?}");
         self.ends[end ^ 1].delivered += 1;
         self.tally.received += 1;
+        if let Some(key) = completion.invalidated {
+            assert_eq!(self.loan_of(end), Loan::Returning(key));
+            self.set_loan(end, Loan::None);
+            self.tally.keys_returned += 1;
+        }
     }
 
     /// Whether a stock eHCA has failed this end, and so completes nothing more.

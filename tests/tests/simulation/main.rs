@@ -1,11 +1,12 @@
 //! Random work on several adapters under random faults, on virtual time, against a simple model.
 //!
-//! `world` builds a seed's subnet, `requests` posts work and applies it to the model at once, and
-//! `check` compares completions and memory with the model.
+//! `world` builds a seed's subnet, `requests` posts work and applies it to the model at once, `keys`
+//! adds fast registration, and `check` compares completions and memory with the model.
 //!
 //! `EHCA_SEEDS` is the number of seeds (200), and `EHCA_FIRST_SEED` the first (0).
 
 mod check;
+mod keys;
 mod requests;
 mod world;
 
@@ -15,7 +16,7 @@ use std::panic::catch_unwind;
 use std::time::Duration;
 
 use ehca_device::Subnet;
-use ehca_driver::{Modify, QpState, Result};
+use ehca_driver::{Features, Modify, QpState, Result};
 
 use world::{Weather, World};
 
@@ -27,6 +28,7 @@ struct Tally {
     succeeded: u64,
     failed: u64,
     received: u64,
+    keys_returned: u64,
     faults_fired: u64,
 }
 
@@ -50,12 +52,14 @@ fn random_work_under_random_faults_follows_the_model() {
         total.succeeded += tally.succeeded;
         total.failed += tally.failed;
         total.received += tally.received;
+        total.keys_returned += tally.keys_returned;
         total.faults_fired += tally.faults_fired;
     }
     println!("{count} seeds: {total:?}");
     if count >= 200 {
         assert!(total.succeeded > 20 * count && total.received > 10 * count);
         assert!(total.failed > 0 && total.faults_fired > count);
+        assert!(total.keys_returned > count / 10);
     }
 }
 
@@ -98,7 +102,7 @@ fn play(world: &mut World) -> Result<()> {
 fn act(world: &mut World) -> Result<()> {
     let random = &mut world.random;
     let end = random.usize(..world.ends.len());
-    match random.u8(..100) {
+    match random.u8(..110) {
         0..52 => world.post_random_request(end)?,
         // Enough at once to fill a batch.
         52..55 => (0..random.u8(2..20)).try_for_each(|_| world.post_random_request(end))?,
@@ -107,6 +111,13 @@ fn act(world: &mut World) -> Result<()> {
         83..90 => (world.subnet).advance(Duration::from_micros(random.u64(..600))),
         90..96 => world.poll()?,
         96..98 => drain_briefly(world, end)?,
+        100..109 => world.lend_key(end)?,
+        109 => {
+            let host = &world.hosts[world.ends[end].host];
+            if host.has(Features::RESIZE_CQ) {
+                host.cq.resize(random.u32(1024..1200))?;
+            }
+        }
         _ if world.weather == Weather::Storm => {
             let (adapter, port) = (world.ends[end].host, random.u8(1..=2));
             world.subnet.set_link(adapter, port, random.bool()).unwrap();

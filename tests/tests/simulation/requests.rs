@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use ehca_driver::*;
 
+use crate::keys::Loan;
 use crate::world::{Host, LONGEST_SEND, Message, NOISE, QKEY, Request, Weather, World};
 
 const LONGEST_RDMA: usize = 20_000;
@@ -18,6 +19,10 @@ struct Plan {
     /// What to compare or add, and what to swap in.
     operands: [u64; 2],
     immediate: Option<u32>,
+    /// The peer's key that it gives back.
+    invalidates: Option<u32>,
+    /// What stands for its buffer's L_Key.
+    own_key: Option<u32>,
     inline: bool,
     fenced: bool,
     signalled: bool,
@@ -75,7 +80,20 @@ impl World {
         if transport != Transport::Rc && plan.consumes_a_receive() && !self.make_room(end)? {
             return Ok(());
         }
-        self.post(end, &plan)
+        if let Loan::Valid(key) = self.loan_of(end ^ 1)
+            && plan.operation == Operation::SEND
+            && plan.immediate.is_none()
+        {
+            // The fence lets earlier reads finish with the key.
+            (plan.invalidates, plan.fenced) = (Some(key), true);
+            self.set_loan(end ^ 1, Loan::Returning(key));
+        }
+        let own_key = self.register_own_key(end)?;
+        plan.own_key = own_key.filter(|_| self.random.bool());
+        self.post(end, &plan)?;
+        own_key.map_or(Ok(()), |key| {
+            self.invalidate_own_key(end, key, plan.own_key.is_some())
+        })
     }
 
     /// Posts a signalled request, whose completion ends those before it.
@@ -214,6 +232,7 @@ impl World {
             .local
             .iter()
             .map(|piece| host.buffer.sge(piece.clone()))
+            .map(|sge| plan.own_key.map_or(sge, |key| Sge { key, ..sge }))
             .collect();
         let data = if plan.inline {
             Data::Inline(&bytes)
@@ -221,6 +240,9 @@ impl World {
             Data::List(&sges)
         };
         let mut remote = self.hosts[peer.host].buffer.remote(plan.remote.start);
+        if let Loan::Valid(key) = self.loan_of(index ^ 1) {
+            remote.key = key;
+        }
         remote.key ^= u32::from(plan.bad_key);
         let [first, second] = plan.operands;
         let work = match (plan.operation, &end.address) {
@@ -232,6 +254,7 @@ impl World {
             _ => Work::compare_swap(data, remote, first, second),
         };
         let work = plan.immediate.map_or(work, |value| work.immediate(value));
+        let work = plan.invalidates.map_or(work, |key| work.invalidating(key));
         (end.qp).post(
             work.id(self.last_id)
                 .fenced(plan.fenced)
@@ -299,6 +322,7 @@ impl World {
             self.ends[end].sent.push(Message {
                 operation,
                 immediate,
+                invalidated: plan.invalidates,
                 length,
                 data,
             });

@@ -9,6 +9,7 @@ use ehca_driver::*;
 use fastrand::Rng;
 
 use crate::Tally;
+use crate::keys::Keys;
 
 /// Each buffer starts with this many random bytes that never change: the source of all data.
 pub(crate) const NOISE: usize = 24 << 10;
@@ -92,6 +93,7 @@ pub(crate) struct Request {
 pub(crate) struct Message {
     pub operation: Operation,
     pub immediate: Option<u32>,
+    pub invalidated: Option<u32>,
     pub length: usize,
     /// Empty for a write.
     pub data: Vec<u8>,
@@ -102,6 +104,7 @@ pub(crate) struct End {
     pub host: usize,
     pub qp: Qp,
     pub address: Option<Address>,
+    pub keys: Option<Keys>,
     pub mtu: usize,
     /// The index of its receive queue.
     pub receives: usize,
@@ -192,7 +195,7 @@ impl World {
         random.fill(&mut image);
         buffer.write(0, &image);
         self.hosts.push(Host {
-            cq: context.create_cq(512)?,
+            cq: context.create_cq(1024)?,
             context,
             buffer,
             image,
@@ -230,6 +233,8 @@ impl World {
         let (mtu, port, grh) = (Mtu(random.u8(1..=5)), random.u8(1..=2), random.bool());
         let near_the_wrap = 0xff_ffff - random.u32(..60);
         let stormy = self.weather == Weather::Storm;
+        let hosts = [(); 2].map(|()| random.usize(..self.hosts.len()));
+        let is_deep = (hosts.iter()).all(|&host| self.hosts[host].has(Features::DEEP_READS));
         let settings = Connection::default()
             .port(port)
             .mtu(mtu)
@@ -246,12 +251,11 @@ impl World {
                 7
             })
             .rnr_timer(random.u8(9..=16))
-            .read_depth(random.u8(1..=4))
+            .read_depth(random.u8(1..=if is_deep { 16 } else { 4 }))
             .qkey(QKEY)
             .grh(grh)
             .alternate(transport == Transport::Rc && random.bool());
 
-        let hosts = [(); 2].map(|()| random.usize(..self.hosts.len()));
         let first = self.ends.len();
         self.add_end(hosts[0], hosts[1], transport, mtu)?;
         self.add_end(hosts[1], hosts[0], transport, mtu)?;
@@ -280,7 +284,10 @@ impl World {
             Some(queue) if transport != Transport::Uc && self.random.bool() => queue,
             _ => self.add_queue(host, Owner::End(self.ends.len())),
         };
-        let mut options = QpOptions::default().transport(transport).receive_depth(31);
+        let mut options = QpOptions::default()
+            .transport(transport)
+            .send_depth(255)
+            .receive_depth(31);
         if let Owner::Shared(srq) = &self.queues[receives].owner {
             options = options.srq(srq);
         }
@@ -289,6 +296,7 @@ impl World {
             host,
             qp: buffer.pd().create_qp(cq, cq, &options)?,
             address: None,
+            keys: Keys::new(&self.hosts[host])?,
             mtu: mtu.bytes().unwrap() as usize,
             receives,
             requests: VecDeque::new(),

@@ -82,6 +82,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_H_GET_HCA_INFO                               0x1b8
 #define EHCA_H_GET_PERF_COUNT                             0x1bc
 #define EHCA_H_MANAGE_TRACE                               0x1c0
+#define EHCA_H_RESIZE_CQ                                  0xf100
 
 /* return_code */
 #define EHCA_H_SUCCESS                                    0
@@ -187,6 +188,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_PAGE_SIZE_SIZE_1M                            0x2
 #define EHCA_PAGE_SIZE_SIZE_16M                           0x3
 #define EHCA_PAGE_SIZE_DIRECT                             0x80
+#define EHCA_PAGE_SIZE_FAST                               0x81
 
 /* rights */
 #define EHCA_RIGHTS_LOCAL_WRITE                           0x800000
@@ -321,11 +323,15 @@ typedef uint64_t ehca_be64;
 #define EHCA_WQE_UD_SGE_OFFSET                            0x60
 #define EHCA_WQE_MAX_SGES                                 0xfc
 #define EHCA_WQE_LNH_GRH                                  0x1
+#define EHCA_WQE_LNH_WIRE_GRH                             0x2
 
 /* operation */
 #define EHCA_OPERATION_RECV                               0x1
 #define EHCA_OPERATION_RECV_RDMA_WITH_IMM                 0x2
 #define EHCA_OPERATION_BIND_MW                            0x4
+#define EHCA_OPERATION_BIND_TYPE_2                        0x5
+#define EHCA_OPERATION_FAST_REGISTER                      0x6
+#define EHCA_OPERATION_LOCAL_INVALIDATE                   0x7
 #define EHCA_OPERATION_FETCH_ADD                          0x8
 #define EHCA_OPERATION_COMP_SWAP                          0x10
 #define EHCA_OPERATION_RDMA_WRITE                         0x20
@@ -338,6 +344,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_WORK_FLAG_IMMEDIATE                          0x20
 #define EHCA_WORK_FLAG_SOLICITED                          0x10
 #define EHCA_WORK_FLAG_INLINE                             0x8
+#define EHCA_WORK_FLAG_INVALIDATE                         0x4
 
 /* wqe_flag */
 #define EHCA_WQE_FLAG_PURGE                               0x8
@@ -346,6 +353,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_BIND_RIGHTS_REMOTE_WRITE                     0x40
 #define EHCA_BIND_RIGHTS_REMOTE_READ                      0x20
 #define EHCA_BIND_RIGHTS_REMOTE_ATOMIC                    0x10
+#define EHCA_BIND_RIGHTS_ZERO_BASED                       0x1
 
 /* cqe */
 #define EHCA_CQE_VALID                                    0x80
@@ -355,6 +363,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_COMPLETION_FLAG_IMMEDIATE                    0x40
 #define EHCA_COMPLETION_FLAG_GRH                          0x20
 #define EHCA_COMPLETION_FLAG_SOLICITED                    0x10
+#define EHCA_COMPLETION_FLAG_INVALIDATED                  0x8
 
 /* status */
 #define EHCA_STATUS_SUCCESS                               0x0
@@ -398,6 +407,15 @@ typedef uint64_t ehca_be64;
 #define EHCA_FEATURE_SHADOW_DOORBELLS                     0x4
 #define EHCA_FEATURE_LITTLE_ENDIAN_ATOMICS                0x8
 #define EHCA_FEATURE_DIRECT_REGIONS                       0x10
+#define EHCA_FEATURE_FAST_REGISTRATION                    0x20
+#define EHCA_FEATURE_DEEP_READS                           0x40
+#define EHCA_FEATURE_RESIZE_CQ                            0x80
+#define EHCA_FEATURE_EMPTY_REGIONS                        0x100
+#define EHCA_FEATURE_WIDE_FLOW_LABELS                     0x200
+
+/* extension */
+#define EHCA_EXTENSION_MAX_FAST_PAGES                     0x200
+#define EHCA_EXTENSION_DEEP_READ_LIMIT                    0x10
 
 /* ---- bar0 ---- */
 
@@ -826,7 +844,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_CQX_N1_ARM_MASK                              0x8000000000000000ULL
 #define EHCA_CQX_N1_ARM_SHIFT                             63
 
-/* r5 of H_ALLOC_RESOURCE. The first two fields are for event queues, the last for every type, and the rest for queue pairs. */
+/* r5 of H_ALLOC_RESOURCE. The first two fields are for event queues, the last for every type, `type_2_window` for windows, and the rest for queue pairs. */
 #define EHCA_ALLOC_CONTROLS_NOTIFICATION_QUEUE_MASK       0x8000000000000000ULL
 #define EHCA_ALLOC_CONTROLS_NOTIFICATION_QUEUE_SHIFT      63
 #define EHCA_ALLOC_CONTROLS_INTERRUPT_MASK                0x0100000000000000ULL
@@ -843,6 +861,10 @@ typedef uint64_t ehca_be64;
 #define EHCA_ALLOC_CONTROLS_SMALL_SQ_SHIFT                28
 #define EHCA_ALLOC_CONTROLS_SMALL_RQ_MASK                 0x000000000f000000ULL
 #define EHCA_ALLOC_CONTROLS_SMALL_RQ_SHIFT                24
+#define EHCA_ALLOC_CONTROLS_PRIVILEGED_MASK               0x0000008000000000ULL
+#define EHCA_ALLOC_CONTROLS_PRIVILEGED_SHIFT              39
+#define EHCA_ALLOC_CONTROLS_TYPE_2_WINDOW_MASK            0x0000004000000000ULL
+#define EHCA_ALLOC_CONTROLS_TYPE_2_WINDOW_SHIFT           38
 #define EHCA_ALLOC_CONTROLS_RESOURCE_TYPE_MASK            0x00000000000000ffULL
 #define EHCA_ALLOC_CONTROLS_RESOURCE_TYPE_SHIFT           0
 
@@ -1195,6 +1217,19 @@ struct ehca_wqe_bind {
 	ehca_be64 reserved11;                      /* 0x078 */
 } __attribute__((__packed__, __aligned__(8)));
 EHCA_ASSERT_SIZE(ehca_wqe_bind, 96);
+
+/* ehca_wqe_fast_register */
+#define EHCA_WQE_FAST_REGISTER_OFFSET                     0x20
+struct ehca_wqe_fast_register {
+	ehca_be64 virtual_address;                 /* 0x020 */
+	ehca_be64 length;                          /* 0x028 */
+	ehca_be64 page_list;                       /* 0x030 */
+	ehca_be32 key;                             /* 0x038 */
+	ehca_be32 access_word;                     /* 0x03c */
+	ehca_be32 first_offset;                    /* 0x040 */
+	ehca_be32 reserved;                        /* 0x044 */
+} __attribute__((__packed__, __aligned__(8)));
+EHCA_ASSERT_SIZE(ehca_wqe_fast_register, 40);
 
 /* ehca_vsgentry */
 struct ehca_vsgentry {

@@ -17,7 +17,8 @@ use crate::{Dma, Features, Paging, Pd, Region, Result, Rights};
 /// lock orders them. Offsets out of range panic, as with slices.
 pub struct Buffer {
     region: Region,
-    memory: Arc<Dma>,
+    pub(crate) memory: Arc<Dma>,
+    pub(crate) is_direct: bool,
     /// If the pages are shuffled, where each lies in `memory`.
     order: Option<Vec<usize>>,
 }
@@ -74,8 +75,13 @@ impl Buffer {
         Ok(Self {
             region,
             memory,
+            is_direct: page_size == PageSize::DIRECT,
             order,
         })
+    }
+
+    pub(crate) fn dma_address(&self, offset: usize) -> u64 {
+        self.memory.address(place(self.order.as_deref(), offset))
     }
 
     /// Copies `data` in at `offset`.

@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use ehca_device::{Adapter, Bar, Subnet, Transport};
@@ -10,9 +10,11 @@ use ehca_mmio::bar0::{features, features_on};
 use ehca_mmio::hypercall::{Opcode, ReturnCode};
 use ehca_mmio::query::{HcaBlock, PortBlock};
 
+use crate::dma::RawDma;
 use crate::error::require;
 use crate::event::Events;
 use crate::firmware::Firmware;
+use crate::type_2_window::Lingering;
 use crate::work_queue::ProgressTable;
 use crate::{
     Address, Clock, Connection, Cq, Dma, Error, Event, Features, Gid, Link, LocalLink, Path, Pd,
@@ -26,6 +28,7 @@ pub struct Options {
     activate_ports: bool,
     qp1_receives: u32,
     event_entries: u32,
+    completion_vectors: u8,
     timeout: Duration,
 }
 
@@ -41,6 +44,7 @@ impl Default for Options {
             activate_ports: true,
             qp1_receives: 63,
             event_entries: 8192,
+            completion_vectors: 1,
             timeout: Duration::from_secs(60),
         }
     }
@@ -57,6 +61,8 @@ impl Options {
         qp1_receives: u32,
         /// How many events can wait unread before some are lost. Default 8192.
         event_entries: u32,
+        /// How many event queues [`Context::create_cq_on_vector`] can choose from, up to 15. Default 1.
+        completion_vectors: u8,
         /// How long [`Cq::wait`] waits. Default 60 s.
         timeout: Duration,
     }
@@ -76,6 +82,9 @@ pub(crate) struct Shared {
     pub(crate) progress: ProgressTable,
     pub(crate) limits: HcaBlock,
     pub(crate) timeout: Duration,
+    pub(crate) lingering: Mutex<Weak<Lingering>>,
+    /// The page lists of fast regions that have been dropped.
+    pub(crate) spare_page_lists: Mutex<Vec<RawDma>>,
     features: Features,
     last_pd: AtomicU32,
     process_base: Mutex<Option<u64>>,
@@ -107,10 +116,12 @@ impl Context {
             qp1s: Arc::default(),
             shared: Arc::new(Shared {
                 limits: firmware.query(Opcode::H_QUERY_HCA, &[])?,
-                events: Events::new(&firmware, options.event_entries)?,
+                events: Events::new(&firmware, options.event_entries, options.completion_vectors)?,
                 firmware,
                 progress: ProgressTable::new(),
                 timeout: options.timeout,
+                lingering: Mutex::default(),
+                spare_page_lists: Mutex::default(),
                 features,
                 last_pd: AtomicU32::new(0),
                 process_base: Mutex::default(),
@@ -144,13 +155,20 @@ impl Context {
 
     /// Makes a completion queue of at least `entries`.
     pub fn create_cq(&self, entries: u32) -> Result<Cq> {
-        Cq::new(self, entries)
+        Cq::new(self, entries, 0)
+    }
+
+    /// The same, with its events on one of the [`Options::completion_vectors`]. Each has its own event
+    /// queue and interrupt. [`Self::next_event`] reads them all.
+    pub fn create_cq_on_vector(&self, entries: u32, vector: u8) -> Result<Cq> {
+        Cq::new(self, entries, vector)
     }
 
     /// Makes the address of datagrams that leave by `port`.
     pub fn create_address(&self, port: u8, path: &Path) -> Result<Address> {
         let index = path.grh.map_or(0, |route| route.source_index);
-        Address::new(path, self.gid(port, index)?)
+        let is_wide = self.has(Features::WIDE_FLOW_LABELS);
+        Address::new(path, self.gid(port, index)?, is_wide)
     }
 
     /// The extensions in use.

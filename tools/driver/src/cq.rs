@@ -1,7 +1,7 @@
 //! Completion queues.
 
 use std::mem::offset_of;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::dma::PAGE;
 use crate::dma::RawDma;
 use crate::error::require;
 use crate::event::Source;
-use crate::firmware::Resource;
+use crate::firmware::{Outputs, Resource};
 use crate::page::CQ_BLOCKS;
 use crate::{CompletionFlags, Context, Error, Features, Operation, Page, Result, Status, lock};
 
@@ -40,6 +40,8 @@ pub struct Completion {
     pub length: u32,
     /// Immediate data. Its most significant byte is the first on the wire.
     pub immediate: Option<u32>,
+    /// The key that a received send has invalidated.
+    pub invalidated: Option<u32>,
     /// A datagram's sender.
     pub source_qp: u32,
     /// A datagram's source LID.
@@ -81,6 +83,8 @@ impl Completion {
             length: entry.nr_bytes_transferred.get(),
             immediate: (flags.contains(CompletionFlags::IMMEDIATE))
                 .then_some(entry.immediate_data.get()),
+            invalidated: (flags.contains(CompletionFlags::INVALIDATED))
+                .then_some(entry.immediate_data.get()),
             source_qp: entry.remote_qp_number.get(),
             source_lid: entry.rlid.get(),
             pkey_index: entry.pkey_index.get(),
@@ -114,12 +118,11 @@ pub struct Cq(Arc<Inner>);
 
 struct Inner {
     resource: Resource,
-    ring: RawDma,
+    reader: Mutex<(RawDma, Cursor)>,
     shadow: Option<RawDma>,
-    cursor: Mutex<Cursor>,
     page: Page,
     token: u32,
-    capacity: u32,
+    capacity: AtomicU32,
     context: Context,
 }
 
@@ -130,36 +133,28 @@ impl Drop for Inner {
 }
 
 impl Cq {
-    pub(crate) fn new(context: &Context, entries: u32) -> Result<Self> {
-        let allowed = 1..=context.shared.limits.max_cqe.get();
-        require(
-            allowed.contains(&entries),
-            "a completion queue needs from 1 to max_cqe entries",
-        )?;
+    pub(crate) fn new(context: &Context, entries: u32, vector: u8) -> Result<Self> {
         let (firmware, events) = (context.firmware(), &context.shared.events);
         let token = events.new_token();
-        let kind = ResourceType::CQ.0.into();
-        let args = [kind, events.handle, token.into(), entries.into()];
-        let (mut resource, outputs) = firmware.create(Opcode::H_ALLOC_RESOURCE, &args)?;
-        resource.force = true;
-        let ring = resource.supply(QueueType::PRIMARY, outputs.r(8) as usize * PAGE)?;
+        let eq = events.queue_of(firmware, vector)?;
+        let (resource, ring, outputs) = allocate(context, eq, token, entries)?;
         let shadow = (context.has(Features::SHADOW_DOORBELLS))
             .then(|| resource.supply(QueueType::SHADOW, size_of::<CqShadow>()))
             .transpose()?;
         let page = outputs.r(9);
         events.listen(token, Source::Cq { page });
+        let cursor = Cursor {
+            offset: 0,
+            valid: VALID,
+            consumed: 0,
+        };
         Ok(Self(Arc::new(Inner {
             resource,
-            ring,
+            reader: Mutex::new((ring, cursor)),
             shadow,
-            cursor: Mutex::new(Cursor {
-                offset: 0,
-                valid: VALID,
-                consumed: 0,
-            }),
             page: firmware.page(page, CQ_BLOCKS),
             token,
-            capacity: outputs.r(7) as u32,
+            capacity: AtomicU32::new(outputs.r(7) as u32),
             context: context.clone(),
         })))
     }
@@ -176,14 +171,14 @@ impl Cq {
     /// so `each` may post, but must not poll this queue or reset or drop one of its queue pairs.
     #[inline]
     pub fn poll_each(&self, most: usize, mut each: impl FnMut(Completion)) -> Result<usize> {
-        let mut cursor = lock(&self.0.cursor);
+        let (ring, cursor) = &mut *lock(&self.0.reader);
         let mut count = 0;
         while count < most
-            && let Some(entry) = self.0.peek(*cursor)
+            && let Some(entry) = cursor.peek(ring)
         {
-            self.0.advance(&mut cursor);
+            cursor.advance(ring);
             // Before `each` runs, since it may post work that needs the entry.
-            self.0.release(&cursor, 1)?;
+            self.0.release(cursor, 1)?;
             if entry.optype != WITHDRAWN && self.0.context.shared.progress.retire(&entry) {
                 each(Completion::decode(&entry));
                 count += 1;
@@ -225,7 +220,48 @@ impl Cq {
 
     /// How many completions it holds.
     pub fn capacity(&self) -> u32 {
-        self.0.capacity
+        self.0.capacity.load(Ordering::Relaxed)
+    }
+
+    /// Makes it hold at least `entries`, with the `RESIZE_CQ` extension. No completion is lost or
+    /// reordered. It fails and changes nothing if the unread ones would not fit.
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        let context = self.context();
+        require(
+            context.has(Features::RESIZE_CQ),
+            "the RESIZE_CQ extension is not in use",
+        )?;
+        // Declared first, so that the ring outlives the queue that may still have it.
+        let (new_ring, donor, outputs);
+        (donor, new_ring, outputs) = allocate(context, context.shared.events.handle, 0, entries)?;
+        let (ring, cursor) = &mut *lock(&self.0.reader);
+        let mut scan = *cursor;
+        let is_overfull =
+            (0..=entries).all(|_| scan.peek(ring).inspect(|_| scan.advance(ring)).is_some());
+        require(
+            !is_overfull,
+            "more completions are unread than the queue is to hold",
+        )?;
+        let args = [self.handle(), donor.handle];
+        let unread = (context.firmware().call(Opcode::H_RESIZE_CQ, &args)?).r(4) as usize;
+        // The unread entries become the end of a lap before the first.
+        let (mut old, start) = (*cursor, new_ring.size() - unread * ENTRY);
+        for offset in (start..new_ring.size()).step_by(ENTRY) {
+            let entry: Cqe = ring.get(old.offset);
+            new_ring.put(
+                offset,
+                &Cqe {
+                    cqe_flags: 0,
+                    ..entry
+                },
+            );
+            old.advance(ring);
+        }
+        (cursor.offset, cursor.valid) = if unread == 0 { (0, VALID) } else { (start, 0) };
+        (self.0.capacity).store(outputs.r(7) as u32, Ordering::Relaxed);
+        drop(donor);
+        *ring = new_ring;
+        Ok(())
     }
 
     /// Its handle, for raw hypercalls.
@@ -246,47 +282,68 @@ impl Cq {
     /// Withdraws the unpolled completions of a queue pair that the adapter has reset or stopped.
     pub(crate) fn withdraw(&self, qp: u32) -> Result<()> {
         let queue = &*self.0;
-        let mut cursor = lock(&queue.cursor);
+        let (ring, cursor) = &mut *lock(&queue.reader);
         let mut scan = *cursor;
-        while let Some(entry) = queue.peek(scan) {
+        while let Some(entry) = scan.peek(ring) {
             if entry.local_qp_number == qp && entry.optype != WITHDRAWN {
                 queue.context.shared.progress.retire(&entry);
-                (queue.ring).put(scan.offset + offset_of!(Cqe, optype), &WITHDRAWN);
+                ring.put(scan.offset + offset_of!(Cqe, optype), &WITHDRAWN);
             }
-            queue.advance(&mut scan);
+            scan.advance(ring);
         }
         let mut freed = 0;
-        while (queue.peek(*cursor)).is_some_and(|entry| entry.optype == WITHDRAWN) {
-            queue.advance(&mut cursor);
+        while (cursor.peek(ring)).is_some_and(|entry| entry.optype == WITHDRAWN) {
+            cursor.advance(ring);
             freed += 1;
         }
         match freed {
             0 => Ok(()),
-            _ => queue.release(&cursor, freed),
+            _ => queue.release(cursor, freed),
+        }
+    }
+}
+
+/// A completion queue with its ring registered.
+fn allocate(
+    context: &Context,
+    eq: u64,
+    token: u32,
+    entries: u32,
+) -> Result<(Resource, RawDma, Outputs)> {
+    let allowed = 1..=context.shared.limits.max_cqe.get();
+    require(
+        allowed.contains(&entries),
+        "a completion queue needs from 1 to max_cqe entries",
+    )?;
+    let args = [ResourceType::CQ.0.into(), eq, token.into(), entries.into()];
+    let (mut resource, outputs) = (context.firmware()).create(Opcode::H_ALLOC_RESOURCE, &args)?;
+    resource.force = true;
+    let ring = resource.supply(QueueType::PRIMARY, outputs.r(8) as usize * PAGE)?;
+    Ok((resource, ring, outputs))
+}
+
+impl Cursor {
+    #[inline]
+    fn peek(&self, ring: &RawDma) -> Option<Cqe> {
+        const LAST_WORD: usize = ENTRY - 8;
+        let word = ring.atomic64(self.offset + LAST_WORD);
+        let flags =
+            word.load(Ordering::Acquire).to_ne_bytes()[offset_of!(Cqe, cqe_flags) - LAST_WORD];
+        (flags & VALID == self.valid).then(|| ring.get(self.offset))
+    }
+
+    #[inline]
+    fn advance(&mut self, ring: &RawDma) {
+        self.consumed = self.consumed.wrapping_add(1);
+        self.offset += ENTRY;
+        if self.offset == ring.size() {
+            self.offset = 0;
+            self.valid ^= VALID;
         }
     }
 }
 
 impl Inner {
-    #[inline]
-    fn peek(&self, at: Cursor) -> Option<Cqe> {
-        const LAST_WORD: usize = ENTRY - 8;
-        let word = self.ring.atomic64(at.offset + LAST_WORD);
-        let flags =
-            word.load(Ordering::Acquire).to_ne_bytes()[offset_of!(Cqe, cqe_flags) - LAST_WORD];
-        (flags & VALID == at.valid).then(|| self.ring.get(at.offset))
-    }
-
-    #[inline]
-    fn advance(&self, cursor: &mut Cursor) {
-        cursor.consumed = cursor.consumed.wrapping_add(1);
-        cursor.offset += ENTRY;
-        if cursor.offset == self.ring.size() {
-            cursor.offset = 0;
-            cursor.valid ^= VALID;
-        }
-    }
-
     /// Gives the adapter the `count` entries just before `cursor`.
     #[inline]
     fn release(&self, cursor: &Cursor, count: u64) -> Result<()> {

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use ehca_mmio::Field;
+use ehca_mmio::bar0::MSIX_VECTORS;
 use ehca_mmio::cqtemm::cqx_ep;
 use ehca_mmio::event::{EventCode, Notification, eqe, neqe};
 use ehca_mmio::hypercall::{Opcode, QueueType, ResourceType, alloc_controls};
@@ -14,9 +15,10 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::dma::PAGE;
 use crate::dma::RawDma;
+use crate::error::require;
 use crate::firmware::{Firmware, Resource};
 use crate::page::CQ_BLOCKS;
-use crate::{Result, lock};
+use crate::{Error, Result, lock};
 
 /// Something that the adapter reports outside a completion queue.
 ///
@@ -90,7 +92,9 @@ impl Ring {
 }
 
 struct State {
-    events: Ring,
+    /// An event queue for each completion vector that has been used. The first always has been.
+    events: Vec<Option<Ring>>,
+    entries: u32,
     notifications: Ring,
     sources: HashMap<u32, Source>,
     last_token: u32,
@@ -99,30 +103,56 @@ struct State {
 pub(crate) struct Events {
     state: Mutex<State>,
     interrupt: Option<OwnedFd>,
-    /// The event queue's handle.
+    /// The first event queue's handle.
     pub(crate) handle: u64,
 }
 
 impl Events {
-    pub(crate) fn new(firmware: &Arc<Firmware>, entries: u32) -> Result<Self> {
+    pub(crate) fn new(firmware: &Arc<Firmware>, entries: u32, vectors: u8) -> Result<Self> {
+        require(
+            (1..MSIX_VECTORS).contains(&vectors.into()),
+            "there are 1 to 15 completion vectors",
+        )?;
         let fd =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(io::Error::from)?;
-        // Vectors go to event queues lowest first, and these are the adapter's first two.
-        let interrupt = match firmware.link.route_interrupts(2, fd.as_fd()) {
+        // Vectors go to event queues lowest first, and the notification queue takes one.
+        let interrupt = match firmware
+            .link
+            .route_interrupts(u16::from(vectors) + 1, fd.as_fd())
+        {
             Err(error) if error.kind() == io::ErrorKind::Unsupported => None,
             routed => Some(routed.map(|()| fd)?),
         };
         let events = Ring::new(firmware, alloc_controls::INTERRUPT, entries)?;
+        let handle = events.resource.handle;
+        let mut events = vec![Some(events)];
+        events.resize_with(vectors.into(), || None);
         Ok(Self {
-            handle: events.resource.handle,
+            handle,
             state: Mutex::new(State {
                 events,
+                entries,
                 notifications: Ring::new(firmware, alloc_controls::NOTIFICATION_QUEUE, 512)?,
                 sources: HashMap::new(),
                 last_token: 0,
             }),
             interrupt,
         })
+    }
+
+    /// The handle of a completion vector's event queue, which is made at its first use.
+    pub(crate) fn queue_of(&self, firmware: &Arc<Firmware>, vector: u8) -> Result<u64> {
+        let State {
+            events, entries, ..
+        } = &mut *lock(&self.state);
+        let ring = match events.get_mut(usize::from(vector)) {
+            Some(Some(ring)) => ring,
+            Some(unused) => {
+                unused.insert(Ring::new(firmware, alloc_controls::INTERRUPT, *entries)?)
+            }
+            None => return Err(Error::Invalid("there is no such completion vector")),
+        };
+        Ok(ring.resource.handle)
     }
 
     pub(crate) fn interrupt(&self) -> Option<BorrowedFd<'_>> {
@@ -173,13 +203,13 @@ impl State {
             }
             return Ok(Some(port_event(entry)));
         }
-        while let Some(entry) = self.events.take() {
+        while let Some(entry) = self.events.iter_mut().flatten().find_map(Ring::take) {
             let token = eqe::TOKEN.get(entry) as u32;
             return Ok(Some(match self.sources.get(&token) {
                 None => continue,
                 Some(&Source::Qp { number }) => qp_event(entry, number),
                 Some(&Source::Cq { page }) if eqe::COMPLETION.is_set(entry) => {
-                    let page = self.events.resource.firmware.page(page, CQ_BLOCKS);
+                    let page = self.notifications.resource.firmware.page(page, CQ_BLOCKS);
                     page.store(cqx_ep::OFFSET, 0)?;
                     Event::Completion { cq: token }
                 }

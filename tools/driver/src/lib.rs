@@ -8,6 +8,7 @@
 //! | [`Context`] | An open adapter, its ports and its [`Event`]s | [`Context::attach`], [`Context::connect`], [`Context::open`] |
 //! | [`Pd`], [`Cq`] | A protection domain, a completion queue | [`Context::create_pd`], [`Context::create_cq`] |
 //! | [`Buffer`], [`Region`], [`Window`] | Registered memory | [`Pd::allocate`], [`Pd::register`], [`Pd::create_window`] |
+//! | [`FastRegion`], [`Type2Window`] | Keys that work requests grant and peers invalidate | [`Pd::create_fast_region`], [`Pd::create_type_2_window`] |
 //! | [`Qp`], [`Srq`] | Work queues, which take [`Work`] and receives | [`Pd::create_qp`], [`Pd::create_srq`] |
 //! | [`Bench`] | Two connected queue pairs with buffers, on virtual time | [`Bench::new`], [`Bench::builder`] |
 //!
@@ -45,6 +46,7 @@ mod cq;
 mod dma;
 mod error;
 mod event;
+mod fast_region;
 mod firmware;
 mod link;
 mod page;
@@ -53,6 +55,7 @@ mod pd;
 mod qp;
 mod region;
 mod srq;
+mod type_2_window;
 mod wait;
 mod window;
 mod work;
@@ -65,6 +68,7 @@ pub use cq::{Completion, Cq, Notify};
 pub use dma::{Dma, DmaAddresses, DmaMemory};
 pub use error::{Error, Result};
 pub use event::Event;
+pub use fast_region::{FastRegion, Mapping};
 pub use link::{Clock, Link, LocalLink, SocketLink};
 pub use page::Page;
 pub use path::{Address, Gid, GlobalRoute, Path};
@@ -72,6 +76,7 @@ pub use pd::Pd;
 pub use qp::{Capacity, Connection, Endpoint, Modify, Qp, QpAttributes, QpOptions, SendBatch};
 pub use region::{Paging, Region, Remote, Sge};
 pub use srq::Srq;
+pub use type_2_window::{Grant, Type2Window};
 pub use window::Window;
 pub use work::{Data, Work};
 pub use work_queue::ReceiveBatch;

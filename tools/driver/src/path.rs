@@ -1,6 +1,7 @@
 //! Where packets go.
 
-use ehca_mmio::work::{AddressVector, LNH_GRH, av_grh};
+use ehca_mmio::qpedmm::qpedx_phh;
+use ehca_mmio::work::{AddressVector, LNH_GRH, LNH_WIRE_GRH, av_grh};
 use zerocopy::big_endian::U64;
 
 use crate::error::require;
@@ -61,7 +62,7 @@ pub struct Address {
 }
 
 impl Address {
-    pub(crate) fn new(path: &Path, source: Gid) -> Result<Self> {
+    pub(crate) fn new(path: &Path, source: Gid, has_wide_labels: bool) -> Result<Self> {
         require(path.service_level < 16, "a service level has 4 bits")?;
         let mut vector = AddressVector {
             sl: path.service_level,
@@ -73,14 +74,22 @@ impl Address {
         };
         if let Some(route) = path.grh {
             // IBM's vector gives the flow label one bit less than the wire does.
+            let (class, label);
+            (vector.lnh, class, label) = match has_wide_labels {
+                true => (
+                    LNH_GRH | LNH_WIRE_GRH,
+                    qpedx_phh::TRAFFIC_CLASS,
+                    qpedx_phh::FLOW_LABEL,
+                ),
+                false => (LNH_GRH, av_grh::TRAFFIC_CLASS, av_grh::FLOW_LABEL),
+            };
             require(
-                route.flow_label < 1 << 19,
-                "a datagram's flow label has 19 bits on an eHCA",
+                u64::from(route.flow_label) <= label.get(u64::MAX),
+                "a datagram's flow label has 20 bits, and 19 bits without WIDE_FLOW_LABELS",
             )?;
-            vector.lnh = LNH_GRH;
             vector.grh_word_0.set(
-                av_grh::TRAFFIC_CLASS.put(route.traffic_class.into())
-                    | av_grh::FLOW_LABEL.put(route.flow_label.into())
+                class.put(route.traffic_class.into())
+                    | label.put(route.flow_label.into())
                     | av_grh::HOP_LIMIT.put(route.hop_limit.into()),
             );
             [vector.grh_word_1, vector.grh_word_2] = halves(source);

@@ -1,6 +1,9 @@
 //! Protection domains, and the objects that are made in one.
 
-use crate::{Buffer, Context, Cq, Paging, Qp, QpOptions, Region, Result, Rights, Srq, Window};
+use crate::{
+    Buffer, Context, Cq, FastRegion, Paging, Qp, QpOptions, Region, Result, Rights, Srq,
+    Type2Window, Window,
+};
 
 /// A protection domain. To an eHCA it is only a number that regions and queues must agree on.
 #[derive(Clone)]
@@ -48,9 +51,23 @@ impl Pd {
         Region::over_process(self, (base, start), length, address, rights)
     }
 
+    /// How many bytes from address 0 [`Self::register`] can reach.
+    pub const ADDRESS_SPACE: u64 = crate::link::PROCESS_SIZE;
+
     /// Makes an unbound memory window.
     pub fn create_window(&self) -> Result<Window> {
         Window::new(self)
+    }
+
+    /// Makes an unbound type 2 window, with the `FAST_REGISTRATION` extension.
+    pub fn create_type_2_window(&self) -> Result<Type2Window> {
+        Type2Window::new(self)
+    }
+
+    /// Makes a fast region for parts of `buffer`, with the `FAST_REGISTRATION` extension. Unless the
+    /// buffer is [direct](Paging::Direct), it has at most 2 MiB.
+    pub fn create_fast_region(&self, buffer: &Buffer) -> Result<FastRegion> {
+        FastRegion::new(self, buffer)
     }
 
     /// Makes a queue pair, in the RESET state.

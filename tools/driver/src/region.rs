@@ -90,7 +90,17 @@ pub(crate) struct Registration {
     pub(crate) pd: Pd,
 }
 
-fn access_word(rights: Rights, page_size: PageSize) -> Result<u64> {
+impl Registration {
+    /// Whether a window is bound to it. The adapter says so only with `FAST_REGISTRATION`.
+    pub(crate) fn has_windows(&self) -> bool {
+        let Resource {
+            firmware, handle, ..
+        } = &self.resource;
+        (firmware.call(Opcode::H_QUERY_MR, &[*handle])).is_ok_and(|outputs| outputs.r(10) > 0)
+    }
+}
+
+pub(crate) fn access_word(rights: Rights, page_size: PageSize) -> Result<u64> {
     require(
         rights.contains(Rights::LOCAL_WRITE)
             || !rights.intersects(Rights::REMOTE_WRITE | Rights::REMOTE_ATOMIC),
@@ -109,7 +119,10 @@ impl Region {
         memory: Option<Arc<Dma>>,
         locate: impl Fn(usize) -> u64,
     ) -> Result<Self> {
-        require(shape.length > 0, "a region cannot be empty")?;
+        require(
+            shape.length > 0 || pd.context().has(Features::EMPTY_REGIONS),
+            "a region cannot be empty",
+        )?;
         let direct = shape.page_size == PageSize::DIRECT;
         let args = [
             ResourceType::MR.0.into(),
@@ -121,7 +134,7 @@ impl Region {
         ];
         let (resource, outputs) =
             (pd.context().firmware()).create(Opcode::H_ALLOC_RESOURCE, &args)?;
-        if let Some(size) = shape.page_size.bytes() {
+        if let Some(size) = shape.page_size.bytes().filter(|_| shape.length > 0) {
             let second = (size - shape.address % size) as usize;
             let starts = std::iter::once(0).chain((second..shape.length).step_by(size as usize));
             let pages = starts.map(|offset| U64::new(locate(offset) & !(size - 1)));
@@ -199,6 +212,33 @@ impl Region {
         self.register_shared(pd, rights)
     }
 
+    /// Changes its domain and its rights, and keeps its keys. It needs `DIRECT_REGIONS`, and nothing may
+    /// be bound to or shared from the region. The rule of [`Self::try_share`] holds too.
+    pub fn reregister(&mut self, pd: &Pd, rights: Rights) -> Result<()> {
+        pd.context().require_same(self.pd().context())?;
+        require(
+            pd.context().has(Features::DIRECT_REGIONS),
+            "the DIRECT_REGIONS extension is not in use",
+        )?;
+        require(
+            self.registration.may_be_written || !rights.contains(Rights::LOCAL_WRITE),
+            "memory that was registered only for reading cannot be made writable",
+        )?;
+        for window in lock(&self.windows).iter().filter_map(Weak::upgrade) {
+            window.forget_replaced()?;
+        }
+        let registration = Arc::get_mut(&mut self.registration).ok_or(Error::Invalid(
+            "a window or another region depends on the region",
+        ))?;
+        let controls =
+            access_word(rights, PageSize::SIZE_4K)? | region_controls::PD.put(pd.number().into());
+        let handle = registration.resource.handle;
+        let args = [handle, self.address, self.length as u64, controls];
+        (pd.context().firmware()).call(Opcode::H_REREGISTER_PMR, &args)?;
+        registration.pd = pd.clone();
+        Ok(())
+    }
+
     fn register_shared(&self, pd: &Pd, rights: Rights) -> Result<Self> {
         pd.context().require_same(self.pd().context())?;
         let access = access_word(rights, PageSize::SIZE_4K)?;
@@ -274,23 +314,27 @@ impl Region {
 
     #[inline]
     pub(crate) fn resolve(&self, range: impl RangeBounds<usize>) -> Range<usize> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before + 1,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last + 1,
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.length,
-        };
-        let length = self.length;
-        assert!(
-            start <= end && end <= length,
-            "{start}..{end} is outside a region of {length} bytes"
-        );
-        start..end
+        resolve(range, self.length)
     }
+}
+
+#[inline]
+pub(crate) fn resolve(range: impl RangeBounds<usize>, length: usize) -> Range<usize> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before + 1,
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&last) => last + 1,
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => length,
+    };
+    assert!(
+        start <= end && end <= length,
+        "{start}..{end} is outside a region of {length} bytes"
+    );
+    start..end
 }
 
 impl Drop for Region {
@@ -300,6 +344,7 @@ impl Drop for Region {
         for window in windows.iter().filter_map(Weak::upgrade) {
             let _ = window.forget_replaced();
         }
+        self.linger();
     }
 }
 

@@ -30,6 +30,7 @@ impl Srq {
             depths: [0, depth],
             sges: [0, sges],
             srq: None,
+            is_privileged: false,
         };
         let queues = Queues::new(pd, &request)?;
         queues.modify(&Modify::to(QpState::INIT))?;

@@ -94,29 +94,28 @@ impl Window {
         windows.retain(|window| window.strong_count() > 0 && !window.ptr_eq(&this));
         windows.push(this);
 
-        let mut granted = BindRights::empty();
-        granted.set(
-            BindRights::REMOTE_WRITE,
-            rights.contains(Rights::REMOTE_WRITE),
-        );
-        granted.set(
-            BindRights::REMOTE_READ,
-            rights.contains(Rights::REMOTE_READ),
-        );
-        granted.set(
-            BindRights::REMOTE_ATOMIC,
-            rights.contains(Rights::REMOTE_ATOMIC),
-        );
         Ok(Bind {
             rkey: key.into(),
             old_rkey: old_key.into(),
             virtual_address: address.into(),
             length: length.into(),
-            lr_ctl: granted.bits(),
+            lr_ctl: bind_rights(rights).bits(),
             lkey: region.lkey().into(),
             ..Bind::default()
         })
     }
+}
+
+/// The remote ones of `rights`, as a bind has them.
+pub(crate) fn bind_rights(rights: Rights) -> BindRights {
+    [
+        (Rights::REMOTE_WRITE, BindRights::REMOTE_WRITE),
+        (Rights::REMOTE_READ, BindRights::REMOTE_READ),
+        (Rights::REMOTE_ATOMIC, BindRights::REMOTE_ATOMIC),
+    ]
+    .into_iter()
+    .filter_map(|(right, bit)| rights.contains(right).then_some(bit))
+    .collect()
 }
 
 /// The key that a send entry gives its window, if it is a bind.

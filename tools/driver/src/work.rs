@@ -2,12 +2,15 @@
 
 use ehca_device::Transport;
 use ehca_mmio::work::{
-    self as wqe, AddressVector, Bind, Header, SGE_OFFSET, UD_SGE_OFFSET, WorkFlags,
+    self as wqe, AddressVector, Bind, FastRegister, Header, SGE_OFFSET, UD_SGE_OFFSET, WorkFlags,
 };
 
 use crate::error::require;
 use crate::work_queue::{Outstanding, write_sges};
-use crate::{Address, Error, Operation, Region, Remote, Result, Rights, Sge, Window};
+use crate::{
+    Address, Context, Error, Features, Grant, Mapping, Operation, Region, Remote, Result, Rights,
+    Sge, Window,
+};
 
 /// The local side of a work request. An [`Sge`] or a list of them converts into it.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +40,7 @@ impl<'a, T: AsRef<[Sge]> + ?Sized> From<&'a T> for Data<'a> {
 
 #[derive(Clone, Copy)]
 enum Target<'a> {
-    /// The connected peer's next receive.
+    /// The connected peer's next receive, or nothing.
     Peer,
     Memory {
         remote: Remote,
@@ -55,6 +58,8 @@ enum Target<'a> {
         length: u32,
         rights: Rights,
     },
+    Mapping(&'a Mapping<'a>),
+    Grant(&'a Grant),
 }
 
 /// A work request for a send queue. It has id 0 and is signalled unless told otherwise.
@@ -147,6 +152,38 @@ impl<'a> Work<'a> {
         Self::new(Operation::BIND_MW, Data::List(&[]), target)
     }
 
+    /// Makes the key of `mapping` valid. Its region must be invalid when the request's turn comes.
+    /// Requests that are posted after it can use the key at once.
+    pub fn fast_register(mapping: &'a Mapping<'a>) -> Self {
+        let target = Target::Mapping(mapping);
+        Self::new(Operation::FAST_REGISTER, Data::List(&[]), target)
+    }
+
+    /// Binds a type 2 window, which must be invalid when the request's turn comes.
+    pub fn bind_type_2(grant: &'a Grant) -> Self {
+        Self::new(
+            Operation::BIND_TYPE_2,
+            Data::List(&[]),
+            Target::Grant(grant),
+        )
+    }
+
+    /// Invalidates the latest key of a fast region, or of a type 2 window that this queue pair has bound.
+    /// Make it [`fenced`](Self::fenced) if an earlier request that has not completed uses the key.
+    pub fn invalidate(key: u32) -> Self {
+        Self {
+            immediate: key,
+            ..Self::new(Operation::LOCAL_INVALIDATE, Data::List(&[]), Target::Peer)
+        }
+    }
+
+    /// Has the receiver of an RC send invalidate one of its keys. It excludes immediate data.
+    #[inline]
+    pub fn invalidating(self, key: u32) -> Self {
+        let immediate = key;
+        Self { immediate, ..self }.flag(WorkFlags::INVALIDATE, true)
+    }
+
     /// Sets the id that its completion carries.
     #[inline]
     pub fn id(self, id: u64) -> Self {
@@ -166,7 +203,8 @@ impl<'a> Work<'a> {
         self.flag(WorkFlags::SIGNALLED, on)
     }
 
-    /// Whether it waits for earlier reads and atomics to finish.
+    /// Whether it waits for earlier reads and atomics to finish. A fast registration, an invalidation or
+    /// a type 2 bind then waits for all earlier requests.
     #[inline]
     pub fn fenced(self, on: bool) -> Self {
         self.flag(WorkFlags::FENCE, on)
@@ -191,17 +229,33 @@ impl<'a> Work<'a> {
     }
 
     #[inline]
-    fn check(&self, transport: Transport) -> Result<()> {
+    fn check(&self, transport: Transport, context: &Context) -> Result<()> {
         let carries_data = matches!(self.operation, Operation::SEND | Operation::RDMA_WRITE);
         require(
             matches!(self.target, Target::Datagram { .. }) == (transport == Transport::Ud),
             "a UD queue pair takes only datagrams, and no other takes them",
         )?;
-        if carries_data {
+        let is_invalidating = self.flags.contains(WorkFlags::INVALIDATE);
+        if carries_data && !is_invalidating {
             return Ok(());
         }
+        let changes_a_key = matches!(
+            self.operation,
+            Operation::FAST_REGISTER | Operation::LOCAL_INVALIDATE | Operation::BIND_TYPE_2
+        );
         require(
-            transport == Transport::Rc || self.operation == Operation::BIND_MW,
+            !(changes_a_key || is_invalidating) || context.has(Features::FAST_REGISTRATION),
+            "the FAST_REGISTRATION extension is not in use",
+        )?;
+        if is_invalidating {
+            return require(
+                (self.operation, transport) == (Operation::SEND, Transport::Rc)
+                    && !self.flags.contains(WorkFlags::IMMEDIATE),
+                "only an RC send with no immediate data can invalidate a key",
+            );
+        }
+        require(
+            transport == Transport::Rc || changes_a_key || self.operation == Operation::BIND_MW,
             "reads and atomics need an RC queue pair",
         )?;
         require(
@@ -216,10 +270,10 @@ impl<'a> Work<'a> {
         &self,
         outstanding: Outstanding<'_>,
         offset: usize,
-        transport: Transport,
+        (transport, context): (Transport, &Context),
         own_qkey: u32,
     ) -> Result<()> {
-        self.check(transport)?;
+        self.check(transport, context)?;
         let (ring, size) = (&outstanding.queue.ring, outstanding.queue.entry_size);
         let mut header = Header {
             work_request_id: self.id.into(),
@@ -272,6 +326,11 @@ impl<'a> Work<'a> {
                 let bind = window.prepare_bind(outstanding, region, address, length, rights)?;
                 ring.put(offset + Bind::LAYOUT.base, &bind);
             }
+            Target::Mapping(mapping) => {
+                context.require_same(mapping.pd().context())?;
+                ring.put(offset + FastRegister::LAYOUT.base, &mapping.request);
+            }
+            Target::Grant(grant) => ring.put(offset + Bind::LAYOUT.base, &grant.request),
         }
         ring.put(offset, &header);
         Ok(())

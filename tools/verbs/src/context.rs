@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use ehca_driver::Event;
 
 use crate::abi::*;
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, COMPLETION_VECTORS};
 use crate::device::{self, Device};
 use crate::error::{Result, or_minus_one, or_null};
 use crate::handle::{Key, Object};
@@ -23,6 +23,7 @@ pub(crate) struct Context {
     pub(crate) events: Notices,
     /// It stays locked while an object is told of an event.
     pub(crate) objects: Mutex<HashMap<Key, Arc<dyn Object>>>,
+    pub(crate) on_demand: memory::OnDemandRegions,
     this: Weak<Self>,
 }
 
@@ -118,6 +119,7 @@ fn public(events: &Notices) -> verbs_context {
     };
     verbs_context {
         query_port: query::query_port as _,
+        advise_mr: memory::advise_mr as _,
         query_device_ex: query::query_device_ex as _,
         create_cq_ex: cq_ex::create_cq_ex as _,
         create_qp_ex: qp::create_qp_ex as _,
@@ -129,7 +131,7 @@ fn public(events: &Notices) -> verbs_context {
             // Some programs duplicate it before they learn that importing is not supported.
             cmd_fd: events.descriptor(),
             async_fd: events.descriptor(),
-            num_comp_vectors: 1,
+            num_comp_vectors: COMPLETION_VECTORS.into(),
             abi_compat: usize::MAX,
             ..Default::default()
         },
@@ -146,6 +148,7 @@ extern "C" fn ibv_open_device(_: *const Device) -> *const ibv_context {
             adapter,
             events,
             objects: Mutex::default(),
+            on_demand: Arc::default(),
             this: this.clone(),
         });
         let mut contexts = lock(&adapter.contexts);

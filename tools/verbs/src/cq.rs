@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 use ehca_driver::{Completion, CompletionFlags, Event, Notify, Operation, Status};
 
 use crate::abi::*;
+use crate::adapter::COMPLETION_VECTORS;
 use crate::context::{Context, Opened};
-use crate::error::{Result, or_null, quick_errno, unshielded, within};
+use crate::error::{Result, errno, or_null, quick_errno, unshielded, within};
 use crate::events::Channel;
 use crate::handle::{Body, Handle, Key, Owned};
 use crate::shield::Cloak;
@@ -62,11 +63,13 @@ impl Cq {
         vector: u32,
         public: ibv_cq_ex,
     ) -> Result<*const Self> {
-        within("comp_vector", vector, 0..=0)?;
+        within("comp_vector", vector, 0..=u32::from(COMPLETION_VECTORS) - 1)?;
         within("cqe", entries, 1..=context.adapter.limits.max_cqe.get())?;
         let body = Completions {
             channel: channel.map(|it| it.share_with(context)).transpose()?,
-            driver: context.driver()?.create_cq(entries)?,
+            driver: context
+                .driver()?
+                .create_cq_on_vector(entries, vector as u8)?,
             current: Mutex::default(),
             empty_polls: 0.into(),
         };
@@ -140,7 +143,8 @@ fn translate(completion: &Completion) -> ibv_wc {
         opcode: match completion.operation {
             Operation::RECV => IBV_WC_RECV,
             Operation::RECV_RDMA_WITH_IMM => IBV_WC_RECV_RDMA_WITH_IMM,
-            Operation::BIND_MW => IBV_WC_BIND_MW,
+            Operation::BIND_MW | Operation::BIND_TYPE_2 => IBV_WC_BIND_MW,
+            Operation::LOCAL_INVALIDATE => IBV_WC_LOCAL_INV,
             Operation::FETCH_ADD => IBV_WC_FETCH_ADD,
             Operation::COMP_SWAP => IBV_WC_COMP_SWAP,
             Operation::RDMA_WRITE => IBV_WC_RDMA_WRITE,
@@ -149,11 +153,17 @@ fn translate(completion: &Completion) -> ibv_wc {
         },
         vendor_err: completion.status.0,
         byte_len: completion.length,
-        imm_data: completion.immediate.unwrap_or(0).to_be(),
+        // A key shares the member, and is in the host's byte order.
+        imm_data: (completion
+            .immediate
+            .map(u32::to_be)
+            .or(completion.invalidated))
+        .unwrap_or(0),
         qp_num: completion.qp,
         src_qp: completion.source_qp,
         wc_flags: flag(CompletionFlags::GRH, IBV_WC_GRH)
-            | flag(CompletionFlags::IMMEDIATE, IBV_WC_WITH_IMM),
+            | flag(CompletionFlags::IMMEDIATE, IBV_WC_WITH_IMM)
+            | flag(CompletionFlags::INVALIDATED, IBV_WC_WITH_INV),
         pkey_index: completion.pkey_index,
         slid: completion.source_lid,
         sl: completion.service_level,
@@ -175,6 +185,18 @@ extern "C" fn ibv_create_cq(
     };
     or_null("ibv_create_cq", || {
         Cq::new(&context, entries, channel, vector, public)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_resize_cq(cq: &Cq, entries: u32) -> c_int {
+    errno("ibv_resize_cq", || {
+        cq.require_usable()?;
+        within("cqe", entries, 1..=cq.context.adapter.limits.max_cqe.get())?;
+        cq.driver.resize(entries)?;
+        // SAFETY: the program reads the member after this call.
+        unsafe { (*cq.public()).cqe = cq.driver.capacity() as c_int };
+        Ok(())
     })
 }
 

@@ -32,9 +32,11 @@ fn advice(status: u32) -> Option<(&'static str, &'static str)> {
             and an atomic needs 8 bytes",
         IBV_WC_LOC_QP_OP_ERR => "The queue pair cannot do this operation with these entries. \
             Reads and atomics need a max_rd_atomic above 0",
-        IBV_WC_LOC_ACCESS_ERR => "The peer's write with immediate data had a wrong rkey or range",
+        IBV_WC_LOC_ACCESS_ERR => "The peer's write with immediate data had a wrong rkey or range, \
+            or its send named a key that it cannot invalidate",
         IBV_WC_MW_BIND_ERR => "The region needs IBV_ACCESS_MW_BIND, must cover the window, \
-            and must be in the queue pair's protection domain",
+            and must be in the queue pair's protection domain. A type 2 window must be invalidated \
+            before it is bound again, with its latest rkey and on the queue pair that bound it",
         IBV_WC_REM_ACCESS_ERR => "The rkey must name a region of the peer's that is still registered \
             and mapped, covers the whole range, and has the IBV_ACCESS_REMOTE flag for this operation",
         IBV_WC_REM_INV_REQ_ERR => "Check the peer's qp_access_flags and max_dest_rd_atomic, \

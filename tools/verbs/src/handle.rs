@@ -36,6 +36,11 @@ pub(crate) trait Body: Sized + Send + Sync + 'static {
 
     fn notify(_this: &Handle<Self>, _event: Event) {}
 
+    /// Whether something uses it that holds no reference.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
     /// The adapter is lost.
     fn fail(&self) {}
 
@@ -130,8 +135,9 @@ impl<T: Body> Handle<T> {
             let context = &object.context;
             context.adapter.require_own()?;
             object.check_handle()?;
+            let is_busy = object.body.is_busy();
             let mut objects = lock(&context.objects);
-            if Arc::strong_count(&object) > 2 {
+            if is_busy || Arc::strong_count(&object) > 2 {
                 return Err(Error::new(libc::EBUSY, "another object still uses it"));
             }
             objects.remove(&object.key());
@@ -140,6 +146,11 @@ impl<T: Body> Handle<T> {
             context.events.retire(object.address());
             Ok(())
         })
+    }
+
+    /// Whether another object has a reference to it.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.this.strong_count() > 1
     }
 
     /// A reference that keeps it busy.

@@ -33,7 +33,8 @@ fn device(context: &Context) -> Result<ibv_device_attr> {
             | IBV_DEVICE_PORT_ACTIVE_EVENT
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN
-            | IBV_DEVICE_MEM_WINDOW,
+            | IBV_DEVICE_MEM_WINDOW
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
         max_sge: MAX_SGES,
         max_sge_rd: MAX_SGES,
         max_cq: limits.max_cq.get(),
@@ -81,6 +82,7 @@ pub(crate) unsafe extern "C" fn query_device_ex(
         require(is_plain, "no bit of the input's comp_mask is defined")?;
         let orig_attr = device(&context)?;
         let extended = ibv_device_attr_ex {
+            odp_caps: crate::memory::on_demand_capabilities(),
             device_cap_flags_ex: orig_attr.device_cap_flags.into(),
             phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
             orig_attr,

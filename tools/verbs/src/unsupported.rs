@@ -20,9 +20,8 @@ macro_rules! refuse {
 refuse! {
     ibv_import_device, ibv_import_pd, ibv_import_mr, ibv_import_dm, ibv_reg_dmabuf_mr,
     ibv_alloc_dmah, verbs_open_device -> *mut c_void = std::ptr::null_mut();
-    ibv_resize_cq, ibv_query_ece, ibv_set_ece, ibv_resolve_eth_l2_from_gid,
+    ibv_query_ece, ibv_set_ece, ibv_resolve_eth_l2_from_gid,
     ibv_dealloc_dmah -> c_int = libc::EOPNOTSUPP;
-    // For the first, -1 says that the old region is still valid.
-    ibv_rereg_mr, ibv_read_ibdev_sysfs_file -> c_int = -1;
+    ibv_read_ibdev_sysfs_file -> c_int = -1;
     ibv_unimport_pd, ibv_unimport_mr, ibv_unimport_dm -> () = ();
 }

@@ -198,7 +198,7 @@ fn usable_eq(hca: &Hca, given: u64) -> Outcome<u32> {
     Ok(handle.number)
 }
 
-fn usable_cq(hca: &Hca, given: u64) -> Outcome<u32> {
+pub(super) fn usable_cq(hca: &Hca, given: u64) -> Outcome<u32> {
     let handle = find(hca, given, ResourceType::CQ)?;
     ensure!(
         hca.completions.queues[handle.number].ring.missing_pages() == 0,
@@ -352,11 +352,12 @@ fn allocate_qp(hca: &mut Hca, args: Args) -> Outcome {
         number: 0,
         transport,
         kind,
+        is_privileged: alloc_controls::PRIVILEGED.is_set(controls),
         signalling,
         send_sges: send.as_ref().map_or(0, sges_of),
         receive_sges: srq.map_or(receive.as_ref().map_or(0, sges_of), |(_, sges)| sges),
         features: hca.setup.features,
-        max_reads: hca.offer.reads,
+        max_reads: hca.offer.reads_with(hca.setup.features),
         send_window: hca.offer.pace.send_window as usize,
     };
     let pd = alloc_qp_owner::PD.get(args.r(9)) as u32;

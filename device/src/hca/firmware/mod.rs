@@ -8,7 +8,9 @@ mod ports;
 mod query;
 mod queue_pairs;
 mod regions;
+mod resize;
 
+use ehca_mmio::extension::Features;
 use ehca_mmio::hypercall::{Opcode, ResourceType, ReturnCode};
 
 use super::adapter::Hca;
@@ -88,6 +90,9 @@ fn dispatch(hca: &mut Hca, opcode: Opcode, args: Args) -> Outcome {
         Opcode::H_REREGISTER_PMR => regions::reregister_region,
         Opcode::H_QUERY_MR => regions::query_region,
         Opcode::H_QUERY_MW => regions::query_window,
+        Opcode::H_RESIZE_CQ if hca.setup.features.contains(Features::RESIZE_CQ) => {
+            resize::resize_cq
+        }
         _ => return Err(unknown_call(opcode)),
     };
     let (given, handle) = (args.r(4), hca.identity.handle);
@@ -110,7 +115,12 @@ fn dispatch(hca: &mut Hca, opcode: Opcode, args: Args) -> Outcome {
 }
 
 fn unknown_call(opcode: Opcode) -> Refusal {
-    let (rule, cure) = if opcode.name().is_some() {
+    let (rule, cure) = if opcode == Opcode::H_RESIZE_CQ {
+        (
+            "resizing has not been accepted",
+            "set its bit in features_on",
+        )
+    } else if opcode.name().is_some() {
         (
             "IBM's driver never makes this call, and its arguments are unknown",
             "do without it",

@@ -29,7 +29,7 @@ fn count(value: usize) -> U32 {
 }
 
 pub(super) fn query_hca(hca: &mut Hca, args: Args) -> Outcome {
-    let offer = &hca.offer;
+    let (offer, reads) = (&hca.offer, hca.offer.reads_with(hca.setup.features));
     let block = HcaBlock {
         cur_qp: count(hca.qps.len()),
         cur_cq: count(hca.completions.queues.len()),
@@ -59,9 +59,9 @@ pub(super) fn query_hca(hca: &mut Hca, args: Args) -> Outcome {
         max_sge: offer.sges.saturating_sub(SPARE_DATAGRAM_SGES).into(),
         max_sge_rd: offer.sges.saturating_sub(SPARE_DATAGRAM_SGES).into(),
         max_partitions: count(PKEYS),
-        max_rr_qp: offer.reads.into(),
-        max_act_wqs_qp: offer.reads.into(),
-        max_rr_hca: (offer.reads * offer.queue_pairs).into(),
+        max_rr_qp: reads.into(),
+        max_act_wqs_qp: reads.into(),
+        max_rr_hca: (reads * offer.queue_pairs).into(),
         memory_page_size_supported: offer.page_sizes.bits().into(),
         local_ca_ack_delay: 15.into(),
         num_ports: count(hca.ports.links.len()),

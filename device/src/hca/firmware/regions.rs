@@ -4,9 +4,9 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use ehca_mmio::PAGE_SIZE;
-use ehca_mmio::extension::Features;
+use ehca_mmio::extension::{Features, MAX_FAST_PAGES};
 use ehca_mmio::hypercall::{
-    PageSize, ResourceType, ReturnCode, Rights, region_controls, region_keys,
+    PageSize, ResourceType, ReturnCode, Rights, alloc_controls, region_controls, region_keys,
 };
 
 use super::call::{
@@ -14,7 +14,9 @@ use super::call::{
     read_page_list, success, unreachable,
 };
 use crate::hca::adapter::Hca;
-use crate::hca::keys::{Grant, PageList, REMOTE_CHANGES, Region, Window, first_key};
+use crate::hca::keys::{
+    Grant, PageList, REMOTE_CHANGES, Region, RegionKind, Window, WindowKind, first_key,
+};
 use crate::hca::table::Handle;
 use crate::mistake::SWAP_BYTES;
 
@@ -66,10 +68,50 @@ fn paginate(grant: &Grant, page_size: u64) -> (u64, u64) {
     (start, if grant.length == 0 { 0 } else { pages as u64 })
 }
 
+fn has_fast_registration(hca: &Hca) -> bool {
+    hca.setup.features.contains(Features::FAST_REGISTRATION)
+}
+
+fn allocate_fast_region(hca: &mut Hca, args: Args) -> Outcome {
+    let most = args.r(7);
+    ensure!(
+        (1..=MAX_FAST_PAGES.into()).contains(&most),
+        H_MLENGTH_PARM,
+        ADAPTER,
+        "a fast region has 1 to {MAX_FAST_PAGES} pages, not {most}",
+        "pass the number of pages in r7"
+    );
+    let region = Region {
+        grant: describe(ADAPTER, 0, 0, 0, args.r(9))?,
+        kind: RegionKind::Fast { is_valid: false },
+        page_size: PageSize::FAST,
+        start: 0,
+        pages: PageList::new(0, most),
+        bound_windows: 0,
+    };
+    add_promised_region(hca, region)
+}
+
+/// A region that hypercalls may change or share.
+fn find_ordinary(hca: &Hca, given: u64) -> Outcome<Handle> {
+    let handle = find(hca, given, ResourceType::MR)?;
+    ensure!(
+        hca.keys.regions[handle.number].kind == RegionKind::Ordinary,
+        H_RH_PARM,
+        handle,
+        "it is a fast region",
+        "post FAST_REGISTER to give it memory"
+    );
+    Ok(handle)
+}
+
 pub(super) fn allocate_region(hca: &mut Hca, args: Args) -> Outcome {
+    if page_size_in(args.r(8)) == PageSize::FAST && has_fast_registration(hca) {
+        return allocate_fast_region(hca, args);
+    }
     let grant = describe(ADAPTER, args.r(6), args.r(7), args.r(8), args.r(9))?;
     ensure!(
-        grant.length > 0,
+        grant.length > 0 || hca.setup.features.contains(Features::EMPTY_REGIONS),
         H_MLENGTH_PARM,
         ADAPTER,
         "a region cannot be empty",
@@ -82,7 +124,7 @@ pub(super) fn allocate_region(hca: &mut Hca, args: Args) -> Outcome {
             && hca.setup.features.contains(Features::DIRECT_REGIONS) =>
         {
             let (start, length) = (args.r(10), grant.length);
-            let wraps = start.checked_add(length - 1).is_none();
+            let wraps = start.checked_add(length.saturating_sub(1)).is_none();
             ensure!(
                 !wraps,
                 H_MLENGTH_PARM,
@@ -95,20 +137,24 @@ pub(super) fn allocate_region(hca: &mut Hca, args: Args) -> Outcome {
         // IBM's driver parks a large fast-mapped region under a nonsense size. It never gets its page.
         None => (0, 1),
     };
+    let region = Region {
+        grant,
+        kind: RegionKind::Ordinary,
+        page_size,
+        start,
+        pages: PageList::new(needed, needed),
+        bound_windows: 0,
+    };
+    add_promised_region(hca, region)
+}
+
+/// Adds a region whose pages count against the adapter's limit.
+fn add_promised_region(hca: &mut Hca, region: Region) -> Outcome {
+    let needed = region.pages.promised;
     if !can_promise(hca, needed) {
         return exhausted(hca, "pages");
     }
-    let pages = PageList::new(needed, needed);
-    let reply = add_region(
-        hca,
-        Region {
-            grant,
-            page_size,
-            start,
-            pages,
-            bound_windows: 0,
-        },
-    )?;
+    let reply = add_region(hca, region)?;
     if reply.code == ReturnCode::H_SUCCESS {
         hca.promised_pages += needed;
     }
@@ -210,7 +256,7 @@ pub(super) fn add_region_pages(
 }
 
 pub(super) fn share_region(hca: &mut Hca, args: Args) -> Outcome {
-    let handle = find(hca, args.r(5), ResourceType::MR)?;
+    let handle = find_ordinary(hca, args.r(5))?;
     let parent = &hca.keys.regions[handle.number];
     ensure!(
         parent.missing_pages() == 0,
@@ -231,7 +277,7 @@ pub(super) fn share_region(hca: &mut Hca, args: Args) -> Outcome {
 }
 
 pub(super) fn reregister_region(hca: &mut Hca, args: Args) -> Outcome {
-    let handle = find(hca, args.r(5), ResourceType::MR)?;
+    let handle = find_ordinary(hca, args.r(5))?;
     let mut grant = describe(
         handle,
         args.r(6),
@@ -268,6 +314,7 @@ pub(super) fn reregister_region(hca: &mut Hca, args: Args) -> Outcome {
     let pages = PageList::new(needed, promised);
     let mut region = Region {
         grant,
+        kind: RegionKind::Ordinary,
         page_size,
         start,
         pages,
@@ -299,6 +346,10 @@ pub(super) fn query_region(hca: &mut Hca, args: Args) -> Outcome {
         | region_controls::PAGE_SIZE.put(region.page_size.0.into())
         | region_controls::PD.put(pd.into());
     let keys = region_keys::LKEY.put(key.into()) | region_keys::RKEY.put(key.into());
+    let windows = match has_fast_registration(hca) {
+        true => region.bound_windows,
+        false => 0,
+    };
     success([
         (4, length),
         (5, address),
@@ -306,12 +357,19 @@ pub(super) fn query_region(hca: &mut Hca, args: Args) -> Outcome {
         (7, address),
         (8, controls),
         (9, keys),
+        (10, windows.into()),
     ])
 }
 
 pub(super) fn allocate_window(hca: &mut Hca, args: Args) -> Outcome {
     let unbound = describe(ADAPTER, 0, 0, 0, args.r(6))?;
+    let kind = match alloc_controls::TYPE_2_WINDOW.is_set(args.r(5)) && has_fast_registration(hca) {
+        true => WindowKind::Type2 { qp: 0 },
+        false => WindowKind::Type1,
+    };
     let window = |handle| Window {
+        kind,
+        start: 0,
         grant: Grant {
             key: first_key(handle),
             ..unbound

@@ -42,8 +42,11 @@ pub(super) struct Guest {
     /// Of all that was ever allocated, oldest first.
     pub handles: Vec<u64>,
     pub cq_page: u64,
-    /// Of the data, the read-only page and a window.
-    pub keys: [u32; 3],
+    /// Its queue pairs may register any memory, the guarded pages included.
+    pub is_privileged: bool,
+    /// Of the data, the read-only page and a window; then, with the extension, of a fast region and a
+    /// type 2 window.
+    pub keys: [u32; 5],
     /// The QP1 of each port, and then the others.
     pub queues: Vec<Queue>,
 }
@@ -61,7 +64,8 @@ impl Guest {
             has_shadows: features.contains(Features::SHADOW_DOORBELLS),
             handles: Vec::new(),
             cq_page: 0,
-            keys: [0; 3],
+            is_privileged: false,
+            keys: [0; 5],
             queues: Vec::new(),
         };
         guest.write(DATA, &[0xd0; DATA_SIZE as usize]);
@@ -72,10 +76,19 @@ impl Guest {
         let [cq, _, _, _, _, cq_page, ..] = guest.allocate(&[2, eq, 0, 63]);
         guest.add_page(cq, QueueType::PRIMARY);
         guest.cq_page = cq_page;
+        let mut key_with_extension =
+            |args: &[u64]| match features.contains(Features::FAST_REGISTRATION) {
+                true => guest.allocate(args)[3] as u32,
+                false => 0,
+            };
+        let fast = key_with_extension(&[5, 0, 4, u64::from(PageSize::FAST.0) << 56, PD]);
+        let type_2 = key_with_extension(&[alloc_controls::TYPE_2_WINDOW.mask() | 6, PD]);
         guest.keys = [
             guest.add_region(DATA, DATA_SIZE, Rights::all()),
             guest.add_region(GUARDED, PAGE, Rights::REMOTE_READ | Rights::BIND),
             guest.allocate(&[6, PD])[3] as u32,
+            fast,
+            type_2,
         ];
         for port in 1..=2 {
             let qp1 = guest.add_queue(ServiceType::UD, QpKind::NORMAL, 0);
@@ -153,7 +166,8 @@ impl Guest {
 
     pub(super) fn add_queue(&mut self, service: ServiceType, kind: QpKind, srq: u64) -> Queue {
         let (eq, cq) = (self.handles[0], self.handles[1]);
-        let controls = qp_controls(service, kind);
+        let controls =
+            qp_controls(service, kind) | alloc_controls::PRIVILEGED.put(self.is_privileged.into());
         let [handle, number, _, _, _, _, page, ..] =
             self.allocate(&[controls, cq, cq, eq, PD, QP_SIZES, 0, srq]);
         let mut add = |is_wanted: bool, queue| is_wanted.then(|| self.add_page(handle, queue));

@@ -12,7 +12,7 @@ use super::scene::{MULTICAST_LID, Scene};
 /// free everything. Counts the calls that succeed.
 pub fn hypercalls(bytes: &[u8]) -> u64 {
     let input = &mut Input(bytes);
-    let mut scene = Scene::new(Subnet::new(), input);
+    let mut scene = Scene::with_privilege(Subnet::new(), [true, false], input);
     let _trace = input.rarely().then(|| scene.subnet.trace());
     let successes = misuse(&mut scene, input);
     scene.finish();
@@ -83,11 +83,11 @@ pub(super) fn arguments(handles: &[u64], input: &mut Input) -> (Opcode, Vec<u64>
         of_its_kind.cycle().nth(age).unwrap_or(0)
     };
     let (qp, cq, eq, region) = (handle(R::QP), handle(R::CQ), handle(R::EQ), handle(R::MR));
-    let (port, size) = (1 + input.below(2), input.pick(&[8, 4096, 5000, 1 << 16]));
-    let page_size = input.pick(&[0, 0, 0, 1, 0x80]);
+    let (port, size) = (1 + input.below(2), input.pick(&[8, 4096, 5000, 1 << 16, 0]));
+    let page_size = input.pick(&[0, 0, 0, 1, 0x80, 0x81]);
     let access = page_size << 56 | u64::from(input.pick(&[0xf8, 0x80, 0x20, 0_u8])) << 48;
     let group = vec![qp, MULTICAST_LID.into(), u64::MAX, u64::MAX];
-    match input.below(24) {
+    match input.below(25) {
         0 => (O::H_ALLOC_RESOURCE, vec![input.below(2) << 63 | 3, 16]),
         1 => (O::H_ALLOC_RESOURCE, vec![2, eq, 0, 1 + input.below(128)]),
         2..5 => {
@@ -102,7 +102,10 @@ pub(super) fn arguments(handles: &[u64], input: &mut Input) -> (Opcode, Vec<u64>
             (O::H_ALLOC_RESOURCE, args)
         }
         5..7 => (O::H_ALLOC_RESOURCE, vec![5, DATA, size, access, PD, DATA]),
-        7 => (O::H_ALLOC_RESOURCE, vec![6, PD]),
+        7 => (
+            O::H_ALLOC_RESOURCE,
+            vec![alloc_controls::TYPE_2_WINDOW.put(input.below(2)) | 6, PD],
+        ),
         8..11 => (O::H_FREE_RESOURCE, vec![handle(kind)]),
         11 => {
             let args = vec![input.below(3), handle(kind), page(input), 1];
@@ -123,6 +126,10 @@ pub(super) fn arguments(handles: &[u64], input: &mut Input) -> (Opcode, Vec<u64>
         20 => (O::H_MODIFY_PORT, vec![port, input.number()]),
         21 => (O::H_QUERY_PORT, vec![port, 0]),
         22 => (O::H_QUERY_HCA, vec![0]),
+        23 => (
+            O::H_RESIZE_CQ,
+            vec![handles.get(1).map_or(cq, |&first| first), cq],
+        ),
         _ => {
             let queries = [O::H_QUERY_QP, O::H_QUERY_MR, O::H_QUERY_MW];
             let others = [O::H_ERROR_DATA, O::H_RESET_EVENTS, O::H_QUERY_INT_STATE];

@@ -84,6 +84,7 @@ fn forge(scene: &Scene, input: &mut Input) -> Vec<u8> {
     };
     (packet.address, packet.rkey) = guest.place(input);
     packet.immediate = input.flag().then_some(1);
+    packet.invalidate = input.flag().then(|| guest.key_to_invalidate(input));
     let mtu = 128_u32 << scene.attributes.path_mtu.get();
     let length = match packet.kind {
         Send | Write | ReadResponse if packet.last => input.pick(&[8, 0, mtu, 256]),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ehca_device::{Action, Bar, Fault, Subnet};
+use ehca_mmio::bar0::features_on;
 use ehca_mmio::control::{QpBlock, QpMask, QpState};
 use ehca_mmio::cqtemm::{cqx_feca, cqx_n1};
 use ehca_mmio::extension::Features;
@@ -33,14 +34,21 @@ pub(super) struct Scene {
 
 impl Scene {
     pub(super) fn new(subnet: Subnet, input: &mut Input) -> Self {
+        Self::with_privilege(subnet, [false; 2], input)
+    }
+
+    /// A guest with privilege can rightly write its own guarded pages.
+    pub(super) fn with_privilege(subnet: Subnet, privileges: [bool; 2], input: &mut Input) -> Self {
         use ServiceType as S;
         let service = input.pick(&[S::RC, S::RC, S::UC, S::UD]);
         let (kind, receives) = match input.below(4) {
             3 => (QpKind::SRQ_BASE, SHARED),
             _ => (QpKind::NORMAL, CONNECTED),
         };
-        let guests = [(); 2].map(|()| {
-            let mut guest = Guest::new(&subnet, Features::from_bits_truncate(input.byte().into()));
+        let guests = privileges.map(|is_privileged| {
+            let bits = u16::from_le_bytes([input.byte(), input.byte()]);
+            let mut guest = Guest::new(&subnet, Features::from_bits_truncate(bits.into()));
+            guest.is_privileged = is_privileged;
             let srq = guest.add_queue(service, QpKind::SRQ, 0).number;
             let qp = guest.add_queue(service, kind, srq).handle;
             if service == S::UD {
@@ -49,13 +57,16 @@ impl Scene {
             }
             guest
         });
+        let is_deep = guests.iter().all(|guest| {
+            guest.adapter.load(Bar::Control, features_on::OFFSET) & Features::DEEP_READS.bits() != 0
+        });
         let mut scene = Self {
             subnet,
             gids: [0, 1].map(|side| [1, 2].map(|port| guests[side].gid(port))),
             guests,
             service,
             receives,
-            attributes: attributes(input),
+            attributes: attributes(if is_deep { 16 } else { 4 }, input),
         };
         for side in 0..2 {
             (0..=CONNECTED).for_each(|queue| scene.start(side, queue));
@@ -170,9 +181,9 @@ impl Scene {
     }
 }
 
-fn attributes(input: &mut Input) -> QpBlock {
+fn attributes(deepest: u32, input: &mut Input) -> QpBlock {
     let psn = input.pick(&[0, 0xff_fffd]).into();
-    let (timeout, depth) = (input.pick(&[5, 0, 10]), input.pick(&[4, 1, 2]));
+    let (timeout, depth) = (input.pick(&[5, 0, 10]), input.pick(&[deepest, 1, 2]));
     QpBlock {
         qp_enable: 1.into(),
         qkey: QKEY.into(),

@@ -1,7 +1,7 @@
 //! Queue entries.
 
 use ehca_device::{Bar, Subnet};
-use ehca_mmio::hypercall::ServiceType;
+use ehca_mmio::hypercall::{PageSize, Rights, ServiceType};
 use ehca_mmio::qptemm::{qpx_rqa, qpx_sqa};
 use ehca_mmio::work::*;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
@@ -39,9 +39,30 @@ fn put(entry: &mut Entry, offset: usize, part: &(impl IntoBytes + Immutable)) {
 impl Guest {
     /// An address and a key.
     pub(super) fn place(&self, input: &mut Input) -> (u64, u32) {
-        let key = self.keys[if input.rarely() { input.below(3) } else { 0 } as usize];
+        let key = self.keys[input.below(24).saturating_sub(19) as usize];
         let address = DATA + input.below(200) * 96;
         (input.near(address), input.near(key) as u32)
+    }
+
+    pub(super) fn key_to_invalidate(&self, input: &mut Input) -> u32 {
+        let key = input.pick(&self.keys[2..]);
+        input.near(key) as u32
+    }
+
+    /// Its page list is in the block at address 0, where anything may stand.
+    fn fast_register(&self, input: &mut Input) -> FastRegister {
+        let (page_size, page_list) = input.pick(&[(PageSize::DIRECT.0, DATA), (0, 0), (1, 0)]);
+        let rights = (Rights::all() - Rights::BIND).bits();
+        let length = input.pick(&[DATA_SIZE / 2, DATA_SIZE, 100, 0]);
+        FastRegister {
+            virtual_address: input.near(DATA).into(),
+            length: input.near(length).into(),
+            page_list: input.near(page_list).into(),
+            key: (input.near(self.keys[3]) as u32).into(),
+            access_word: (input.near(u32::from(page_size) << 24 | rights) as u32).into(),
+            first_offset: (input.near(0_u8) as u32).into(),
+            reserved: 0.into(),
+        }
     }
 
     fn put_list(&self, entry: &mut Entry, offset: usize, lengths: &[u64], input: &mut Input) {
@@ -99,7 +120,10 @@ impl Scene {
             O::FETCH_ADD,
             O::COMP_SWAP,
         ];
+        let key_changes = [O::FAST_REGISTER, O::BIND_TYPE_2, O::LOCAL_INVALIDATE];
+        let changes_a_key = input.below(6) == 5;
         let operation = input.pick(match self.service {
+            _ if changes_a_key => &key_changes,
             ServiceType::UD => &operations[..1],
             ServiceType::UC => &operations[..3],
             _ => &operations,
@@ -119,11 +143,21 @@ impl Scene {
         let may_be_inline = matches!(operation, O::SEND | O::RDMA_WRITE);
         header.optype = operation.0;
         header.wr_flag = input.byte() & if may_be_inline { 0xf8 } else { 0xf0 };
-        header.nr_of_data_seg = lengths.len() as u8;
+        if input.below(8) == 7 {
+            header.wr_flag =
+                header.wr_flag & !WorkFlags::IMMEDIATE.bits() | WorkFlags::INVALIDATE.bits();
+        }
+        header.nr_of_data_seg = if changes_a_key {
+            0
+        } else {
+            lengths.len() as u8
+        };
         header.resync_psn_sqp.set(input.near(100_u8) as u32);
         header.local_ee_context_qkey.set(input.near(QKEY) as u32);
 
         let (guest, peer) = (&self.guests[side], &self.guests[1 - side]);
+        let key_owner = if operation == O::SEND { peer } else { guest };
+        (header.immediate_data).set(key_owner.key_to_invalidate(input));
         if self.service == ServiceType::UD {
             let number = peer.queues[CONNECTED].number;
             let (lid, gid, number) = match input.below(4) {
@@ -136,11 +170,17 @@ impl Scene {
             [vector.grh_word_3, vector.grh_word_4] = zerocopy::transmute!(gid);
             put(&mut entry, AddressVector::LAYOUT.base, &vector);
             guest.put_list(&mut entry, UD_SGE_OFFSET, lengths, input);
-        } else if operation == O::BIND_MW {
+        } else if operation == O::FAST_REGISTER {
+            put(
+                &mut entry,
+                FastRegister::LAYOUT.base,
+                &guest.fast_register(input),
+            );
+        } else if matches!(operation, O::BIND_MW | O::BIND_TYPE_2) {
+            let window = guest.keys[if operation == O::BIND_MW { 2 } else { 4 }];
             let ((address, key), mut bind) = (guest.place(input), Bind::new_zeroed());
             (bind.virtual_address, bind.lkey) = (address.into(), key.into());
-            [bind.rkey, bind.old_rkey] =
-                [(); 2].map(|()| (input.near(guest.keys[2]) as u32).into());
+            [bind.rkey, bind.old_rkey] = [(); 2].map(|()| (input.near(window) as u32).into());
             bind.length
                 .set(input.near(lengths.iter().sum::<u64>()) as u32);
             bind.lr_ctl = input.byte() & BindRights::all().bits();

@@ -60,7 +60,6 @@ void memory_that_cannot_be_pinned_is_refused(void)
 
 	CHECK(ibv_reg_mr(pd, readable, 3 * page, IBV_ACCESS_REMOTE_READ));
 	REFUSED(ibv_reg_mr(pd, readable, page, IBV_ACCESS_LOCAL_WRITE), EFAULT);
-	REFUSED(ibv_reg_mr(pd, readable, 0, 0), EINVAL);
 	REFUSED(ibv_reg_mr(pd, readable, SIZE_MAX, 0), EINVAL);
 	REFUSED(ibv_reg_mr(pd, NULL, page, 0), EFAULT);
 	CHECK(!munmap(readable + page, page));

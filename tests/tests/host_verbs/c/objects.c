@@ -12,16 +12,11 @@ void unsupported_verbs_fail_with_their_errno(void)
 	struct ibv_cq_init_attr_ex timed = { .cqe = 1, .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP };
 	REFUSED(ibv_create_qp(s.pd, &raw), EOPNOTSUPP);
 	REFUSED(ibv_create_cq_ex(s.context, &timed), EOPNOTSUPP);
-	REFUSED(ibv_reg_mr(s.pd, s.buffer, 1, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
 	REFUSED(ibv_reg_dmabuf_mr(s.pd, 0, 1, 0, 0, 0), EOPNOTSUPP);
-	REFUSED(ibv_alloc_mw(s.pd, IBV_MW_TYPE_2), EOPNOTSUPP);
 	REFUSED(ibv_import_pd(s.context, s.pd->handle), EOPNOTSUPP);
 	REFUSED(ibv_open_xrcd(s.context, &(struct ibv_xrcd_init_attr){ 0 }), EOPNOTSUPP);
 	REFUSED(ibv_alloc_dm(s.context, &(struct ibv_alloc_dm_attr){ 0 }), EOPNOTSUPP);
-	CHECK(ibv_resize_cq(s.cq, 1000) == EOPNOTSUPP);
 	CHECK(ibv_query_ece(s.qp, &(struct ibv_ece){ 0 }) == EOPNOTSUPP);
-	CHECK(ibv_rereg_mr(s.mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, 0) == IBV_REREG_MR_ERR_INPUT);
-	CHECK(errno == EOPNOTSUPP);
 }
 
 void an_object_in_use_is_busy(void)

@@ -144,7 +144,7 @@ void common_errors(void)
 	struct side a, b;
 
 	make_pair(&a, &b, IBV_QPT_RC);
-	REFUSED(ibv_reg_mr(a.pd, a.buffer, 0, 0), EINVAL);
+	REFUSED(ibv_reg_mr(a.pd, NULL, 8, 0), EFAULT);
 	struct ibv_send_wr write = rdma(IBV_WR_RDMA_WRITE, b.buffer, b.mr->rkey);
 	struct ibv_sge stale = sge_of(a.mr, 0, 8);
 	stale.lkey++;

@@ -37,7 +37,8 @@ void make_side(struct side *side, enum ibv_qp_type type, bool shared_receives)
 		.cap = { 32, 32, 2, 2, 64 }, .pd = side->pd,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 		.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM |
-			(type == IBV_QPT_RC ? IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD : 0),
+			(type == IBV_QPT_RC ? IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | IBV_QP_EX_WITH_BIND_MW |
+					      IBV_QP_EX_WITH_LOCAL_INV : 0),
 	};
 	CHECK(side->qp = ibv_create_qp_ex(side->context, &qp));
 }

@@ -18,7 +18,7 @@ use crate::DmaMemory;
 
 /// Where a process's ordinary memory appears among DMA addresses, and how much of it.
 const PROCESS_BASE: u64 = 1 << 56;
-const PROCESS_SIZE: u64 = 1 << 48;
+pub(crate) const PROCESS_SIZE: u64 = 1 << 48;
 
 /// What a guest can do to one adapter. A link starts with its adapter freshly reset.
 pub trait Link: Send + Sync + 'static {

@@ -24,7 +24,7 @@ use crate::error::require;
 use crate::path::halves;
 use crate::work::data_offset;
 use crate::work_queue::WorkQueue;
-use crate::{Context, Cq, Gid, Page, Pd, QpState, Result, Srq, lock};
+use crate::{Context, Cq, Features, Gid, Page, Pd, QpState, Result, Srq, lock};
 
 /// What a new queue pair must at least offer. [`Qp::capacity`] says what it got.
 #[derive(Clone)]
@@ -35,6 +35,7 @@ pub struct QpOptions {
     send_sges: u32,
     receive_sges: u32,
     inline: u32,
+    privileged: bool,
     srq: Option<Srq>,
 }
 
@@ -47,6 +48,7 @@ impl Default for QpOptions {
             send_sges: 4,
             receive_sges: 4,
             inline: 64,
+            privileged: true,
             srq: None,
         }
     }
@@ -66,6 +68,8 @@ impl QpOptions {
         receive_sges: u32,
         /// Bytes of inline data. Default 64.
         inline: u32,
+        /// Whether it may post [`Work::fast_register`](crate::Work::fast_register). Default true.
+        privileged: bool,
     }
 
     /// Takes receives from a shared queue. For RC and UD.
@@ -81,7 +85,7 @@ impl QpOptions {
         rounded(self.send_depth) + rounded(self.receive_depth)
     }
 
-    fn request(&self, cqs: [u64; 2]) -> Request {
+    fn request(&self, cqs: [u64; 2], context: &Context) -> Request {
         let vector_sges = (data_offset(self.transport) - SGE_OFFSET) as u32 / 16;
         let send_sges = (self.send_sges.max(self.inline.div_ceil(16))).saturating_add(vector_sges);
         let (kind, receive_depth, receive_sges) = match self.srq {
@@ -99,6 +103,7 @@ impl QpOptions {
             depths: [self.send_depth, receive_depth],
             sges: [send_sges, receive_sges],
             srq: self.srq.as_ref().map(Srq::number),
+            is_privileged: self.privileged && context.has(Features::FAST_REGISTRATION),
         }
     }
 }
@@ -137,7 +142,7 @@ impl Qp {
         {
             pd.context().require_same(context)?;
         }
-        let request = options.request([send_cq.handle(), receive_cq.handle()]);
+        let request = options.request([send_cq.handle(), receive_cq.handle()], pd.context());
         Ok(Self {
             queues: Queues::new(pd, &request)?,
             transport: options.transport,

@@ -24,7 +24,7 @@ impl SendBatch<'_> {
         let offset = self.draft.offset(queue.distance(tail, head))?;
         let qkey = qp.qkey.load(Ordering::Relaxed);
         let outstanding = Outstanding { queue, tail, head };
-        work.encode(outstanding, offset, qp.transport, qkey)?;
+        work.encode(outstanding, offset, (qp.transport, qp.context()), qkey)?;
         self.draft.advance();
         Ok(())
     }

@@ -26,6 +26,7 @@ pub(crate) struct Request {
     pub(crate) depths: [u32; 2],
     pub(crate) sges: [u32; 2],
     pub(crate) srq: Option<u32>,
+    pub(crate) is_privileged: bool,
 }
 
 impl Request {
@@ -43,6 +44,7 @@ impl Request {
         let controls = alloc_controls::KIND.put(self.kind.0.into())
             | alloc_controls::SERVICE_TYPE.put(self.service.0.into())
             | alloc_controls::SIGNAL_TYPE.put(SignalType::BY_WQE.0.into())
+            | alloc_controls::PRIVILEGED.put(self.is_privileged.into())
             | alloc_controls::RESOURCE_TYPE.put(ResourceType::QP.0.into());
         let token = alloc_qp_owner::TOKEN.put(token.into());
         // One slot of each ring stays empty.

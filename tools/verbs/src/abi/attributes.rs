@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use crate::address::Ah;
 use crate::cq::Cq;
 use crate::events::Channel;
-use crate::memory::{Mr, Pd};
+use crate::memory::{Mr, Mw, Pd};
 use crate::srq::Srq;
 
 #[repr(C, align(8))]
@@ -27,8 +27,10 @@ structures! {
         max_pkeys: u16, local_ca_ack_delay: u8, phys_port_cnt: u8,
     }
     #[derive(Default)]
+    ibv_odp_caps { general_caps: u64, per_transport_caps: [u32; 3] }
+    #[derive(Default)]
     ibv_device_attr_ex {
-        orig_attr: ibv_device_attr, unused_1: [u64; 6], device_cap_flags_ex: u64,
+        orig_attr: ibv_device_attr, comp_mask: u32, odp_caps: ibv_odp_caps, unused_1: [u64; 2], device_cap_flags_ex: u64,
         unused_2: [u32; 27], phys_port_cnt_ex: u32,
     }
     #[derive(Default)]
@@ -90,7 +92,8 @@ structures! {
     ibv_data_buf { addr: *const u8, length: usize }
     ibv_send_wr<'a> {
         wr_id: u64, next: Option<&'a Self>, sg_list: *const ibv_sge, num_sge: c_int,
-        opcode: u32, send_flags: u32, imm_data: u32, wr: Destination<'a>, unused: MaybeUninit<[u64; 7]>,
+        opcode: u32, send_flags: u32, imm_data: u32, wr: Destination<'a>,
+        qp_type: MaybeUninit<u32>, bind_mw: MaybeUninit<PostedBind<'a>>,
     }
     ibv_recv_wr<'a> { wr_id: u64, next: Option<&'a Self>, sg_list: *const ibv_sge, num_sge: c_int }
     ibv_mw_bind_info<'a> { mr: Option<&'a Mr>, addr: u64, length: u64, mw_access_flags: u32 }
@@ -103,6 +106,14 @@ pub(crate) union Destination<'a> {
     pub(crate) rdma: Rdma,
     pub(crate) atomic: Atomic,
     pub(crate) ud: Datagram<'a>,
+}
+
+/// The `bind_mw` of `ibv_send_wr`.
+#[repr(C)]
+pub(crate) struct PostedBind<'a> {
+    pub(crate) mw: Option<&'a Mw>,
+    pub(crate) rkey: u32,
+    pub(crate) bind_info: ibv_mw_bind_info<'a>,
 }
 
 #[repr(C)]

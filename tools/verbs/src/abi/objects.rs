@@ -31,7 +31,7 @@ structures! {
     }
     /// It grows at the front, and the header treats a NULL or missing function as unsupported.
     verbs_context {
-        query_port: Function, unused_1: [Function; 24],
+        query_port: Function, advise_mr: Function, unused_1: [Function; 23],
         create_cq_ex: Function, r#priv: *const c_void, query_device_ex: Function, unused_3: [Function; 5],
         create_qp_ex: Function, unused_4: [Function; 4],
         _ABI_placeholder3: u64, sz: usize, context: ibv_context,

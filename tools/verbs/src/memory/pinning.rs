@@ -23,26 +23,42 @@ fn protected(is_written: bool) -> Error {
     Error::new(libc::EFAULT, reason)
 }
 
+/// The whole pages that a range touches.
+fn pages_of(start: usize, length: usize) -> Result<Range<usize>> {
+    let page_size = rustix::param::page_size();
+    let end = (start.checked_add(length)).and_then(|end| end.checked_next_multiple_of(page_size));
+    Ok(start & !(page_size - 1)..end.ok_or(Error::invalid("the range wraps around"))?)
+}
+
+fn populate_pages(pages: Range<usize>, is_written: bool) -> Result<()> {
+    let advice = match is_written {
+        true => Advice::LinuxPopulateWrite,
+        false => Advice::LinuxPopulateRead,
+    };
+    let start = std::ptr::with_exposed_provenance_mut(pages.start);
+    // SAFETY: this checks the addresses, and changes no byte.
+    match unsafe { madvise(start, pages.len(), advice) } {
+        Ok(()) => Ok(()),
+        Err(Errno::NOMEM) => Err(not_mapped()),
+        Err(_) => Err(protected(is_written)),
+    }
+}
+
+/// Makes a range resident, where Linux can, and checks it in any case.
+pub(super) fn populate(start: usize, length: usize, is_written: bool) -> Result<()> {
+    populate_pages(pages_of(start, length)?, is_written).or_else(|_| {
+        check(
+            std::ptr::with_exposed_provenance_mut(start),
+            length,
+            is_written,
+        )
+    })
+}
+
 /// Follows Linux's `ib_umem_get`, apart from the limit on locked memory.
 pub(super) fn check(start: *mut c_void, length: usize, is_written: bool) -> Result<()> {
-    let page_size = rustix::param::page_size();
-    let end = start.addr().checked_add(length);
-    let end = end.and_then(|end| end.checked_next_multiple_of(page_size));
-    let end = end.ok_or(Error::invalid("the range wraps around"))?;
-    let pages = start.addr() & !(page_size - 1)..end;
-
-    let populate = |range: Range<usize>| {
-        let advice = match is_written {
-            true => Advice::LinuxPopulateWrite,
-            false => Advice::LinuxPopulateRead,
-        };
-        // SAFETY: this checks the addresses, and changes no byte.
-        match unsafe { madvise(start.with_addr(range.start), range.len(), advice) } {
-            Ok(()) => Ok(()),
-            Err(Errno::NOMEM) => Err(not_mapped()),
-            Err(_) => Err(protected(is_written)),
-        }
-    };
+    let (page_size, pages) = (rustix::param::page_size(), pages_of(start.addr(), length)?);
+    let populate = |pages| populate_pages(pages, is_written);
     // Linux has had that advice since 5.14.
     let can_populate = populate(pages.start..pages.start).is_ok();
     if !can_populate || pages.len() > MOST_TO_POPULATE {

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use ehca_driver::{Address, Data, Remote, Sge, Transport};
+use ehca_driver::{Address, Data, Grant, Remote, Sge, Transport};
 
 use super::Qp;
 use super::post::{Request, scatter_list};
@@ -11,6 +11,7 @@ use crate::abi::*;
 use crate::address::Ah;
 use crate::error::{Error, Result, quick_errno, require};
 use crate::lock;
+use crate::memory::Mw;
 
 /// Its vectors are reused, so a steady stream of requests allocates nothing.
 #[derive(Default)]
@@ -18,6 +19,8 @@ pub(super) struct Draft {
     requests: Vec<(Request<Address>, Payload)>,
     sges: Vec<Sge>,
     bytes: Vec<u8>,
+    /// One for each request that binds a window.
+    grants: Vec<Grant>,
     /// The first, which `ibv_wr_complete` reports.
     failure: Option<Error>,
 }
@@ -37,9 +40,11 @@ pub(super) fn operations(transport: Transport) -> u64 {
     const SENDS: u64 = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
     const WRITES: u64 = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
     const ATOMICS: u64 = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    const KEYS: u64 = IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
+    const ONLY_RC: u64 = IBV_QP_EX_WITH_RDMA_READ | ATOMICS | IBV_QP_EX_WITH_SEND_WITH_INV;
     match transport {
-        Transport::Rc => SENDS | WRITES | IBV_QP_EX_WITH_RDMA_READ | ATOMICS,
-        Transport::Uc => SENDS | WRITES,
+        Transport::Rc => SENDS | WRITES | KEYS | ONLY_RC,
+        Transport::Uc => SENDS | WRITES | KEYS,
         Transport::Ud => SENDS,
     }
 }
@@ -52,14 +57,14 @@ pub(super) fn extend(qp_base: ibv_qp) -> GrowingQp {
         wr_flags: 0,
         wr_atomic_cmp_swp: compare_swap as _,
         wr_atomic_fetch_add: fetch_add as _,
-        wr_bind_mw: refuse as _,
-        wr_local_inv: refuse as _,
+        wr_bind_mw: bind as _,
+        wr_local_inv: invalidate as _,
         wr_rdma_read: read as _,
         wr_rdma_write: write as _,
         wr_rdma_write_imm: write_immediate as _,
         wr_send: send as _,
         wr_send_imm: send_immediate as _,
-        wr_send_inv: refuse as _,
+        wr_send_inv: send_invalidating as _,
         wr_send_tso: refuse as _,
         wr_set_ud_addr: set_address as _,
         wr_set_xrc_srqn: refuse as _,
@@ -94,6 +99,7 @@ unsafe extern "C" fn abort(qp: &Qp) {
         draft.requests.clear();
         draft.sges.clear();
         draft.bytes.clear();
+        draft.grants.clear();
         draft.failure = None;
     }
     // SAFETY: the caller holds it, from `start`.
@@ -113,7 +119,14 @@ fn post(qp: &Qp) -> Result<()> {
     let mut draft = lock(draft.ok_or(Error::invalid("the queue pair is not extended"))?);
     draft.failure.take().map_or(Ok(()), Err)?;
     let mut batch = qp.driver.sends()?;
+    let mut grants = draft.grants.iter();
     for (request, payload) in &draft.requests {
+        if request.opcode == IBV_WR_BIND_MW
+            && let Some(grant) = grants.next()
+        {
+            qp.push_bind(&mut batch, grant, (request.id, request.flags))?;
+            continue;
+        }
         let data = match payload {
             Payload::Sges(range) => Data::List(&draft.sges[range.clone()]),
             Payload::Bytes(range) => Data::Inline(&draft.bytes[range.clone()]),
@@ -161,6 +174,21 @@ extern "C" fn send(qp: &Qp) {
 
 extern "C" fn send_immediate(qp: &Qp, immediate: u32) {
     add(qp, IBV_WR_SEND_WITH_IMM, 0, 0, immediate, [0; 2]);
+}
+
+extern "C" fn send_invalidating(qp: &Qp, key: u32) {
+    add(qp, IBV_WR_SEND_WITH_INV, 0, 0, key, [0; 2]);
+}
+
+extern "C" fn invalidate(qp: &Qp, key: u32) {
+    add(qp, IBV_WR_LOCAL_INV, 0, 0, key, [0; 2]);
+}
+
+extern "C" fn bind(qp: &Qp, mw: &Mw, key: u32, info: &ibv_mw_bind_info) {
+    add(qp, IBV_WR_BIND_MW, 0, 0, 0, [0; 2]);
+    edit(qp, |draft| {
+        mw.grant(key, info).map(|it| draft.grants.push(it))
+    });
 }
 
 extern "C" fn write(qp: &Qp, key: u32, address: u64) {

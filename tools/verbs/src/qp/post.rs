@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
 
-use ehca_driver::{Address, Data, ReceiveBatch, Remote, SendBatch, Sge, Transport, Work};
+use ehca_driver::{Address, Data, Grant, ReceiveBatch, Remote, SendBatch, Sge, Transport, Work};
 
 use super::{Pair, Qp};
 use crate::abi::*;
@@ -15,7 +15,7 @@ pub(super) struct Request<A> {
     pub(super) id: u64,
     pub(super) flags: u32,
     pub(super) opcode: u32,
-    /// In network order.
+    /// Immediate data in network order, or a key to invalidate.
     pub(super) immediate: u32,
     pub(super) remote: Remote,
     pub(super) compare_or_add: u64,
@@ -56,6 +56,8 @@ impl Pair {
             (IBV_WR_ATOMIC_CMP_AND_SWP, _) => {
                 Work::compare_swap(data, remote, operand, request.swap)
             }
+            (IBV_WR_SEND_WITH_INV, _) => Work::send(data).invalidating(request.immediate),
+            (IBV_WR_LOCAL_INV, _) => Work::invalidate(request.immediate),
             _ => return Err(Error::invalid("the adapter has no such opcode")),
         };
         if matches!(
@@ -65,6 +67,16 @@ impl Pair {
             work = work.immediate(u32::from_be(request.immediate));
         }
         Ok(batch.push(self.with_flags(work.id(request.id), request.flags))?)
+    }
+
+    #[inline(never)]
+    pub(super) fn push_bind(
+        &self,
+        batch: &mut SendBatch,
+        grant: &Grant,
+        (id, flags): (u64, u32),
+    ) -> Result<()> {
+        Ok(batch.push(self.with_flags(Work::bind_type_2(grant).id(id), flags))?)
     }
 
     /// A piece of inline data, which is to follow `before` bytes of it.
@@ -137,13 +149,34 @@ fn describe<'a>(wr: &ibv_send_wr<'a>, transport: Transport) -> Result<Request<&'
     Ok(request)
 }
 
+/// A bind or an invalidation, whose scatter list means nothing.
+#[inline(never)]
+fn push_key_change(qp: &Qp, batch: &mut SendBatch, wr: &ibv_send_wr) -> Result<()> {
+    if wr.opcode == IBV_WR_LOCAL_INV {
+        return qp.push(
+            batch,
+            &describe(wr, qp.driver.transport())?,
+            Data::List(&[]),
+        );
+    }
+    // SAFETY: with this opcode, the program has set the member.
+    let bind = unsafe { wr.bind_mw.assume_init_ref() };
+    let mw = bind.mw.ok_or(Error::invalid("the window is NULL"))?;
+    let grant = mw.grant(bind.rkey, &bind.bind_info)?;
+    qp.push_bind(batch, &grant, (wr.wr_id, wr.send_flags))
+}
+
 #[inline]
 fn push_send(qp: &Qp, batch: &mut SendBatch, wr: &ibv_send_wr) -> Result<()> {
+    if matches!(wr.opcode, IBV_WR_LOCAL_INV | IBV_WR_BIND_MW) {
+        return push_key_change(qp, batch, wr);
+    }
     let request = describe(wr, qp.driver.transport())?;
     // SAFETY: the request's list has that many entries.
     let sges = unsafe { scatter_list(wr.sg_list, wr.num_sge) }?;
     // Other adapters ignore the flag where it makes no sense, and programs rely on that.
-    if wr.send_flags & IBV_SEND_INLINE == 0 || wr.opcode > IBV_WR_SEND_WITH_IMM {
+    let is_fetch = (IBV_WR_RDMA_READ..=IBV_WR_ATOMIC_FETCH_AND_ADD).contains(&wr.opcode);
+    if wr.send_flags & IBV_SEND_INLINE == 0 || is_fetch {
         return qp.push(batch, &request, Data::List(sges));
     }
     let piece = |before, sge: &Sge| {
