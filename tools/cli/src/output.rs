@@ -1,6 +1,6 @@
 //! The files of `--pcap` and `--record`.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -31,10 +31,17 @@ pub(crate) fn open(paths: [Option<&Path>; 2]) -> anyhow::Result<[Option<impl Wri
             "--pcap and --record name the same file"
         );
     }
-    for file in files.iter().flatten() {
-        if file.metadata()?.is_file() {
-            file.set_len(0)?;
+    let mut regular = Vec::new();
+    for (file, path) in files.iter().zip(paths) {
+        if let (Some(file), Some(path)) = (file, path)
+            && file.metadata()?.is_file()
+        {
+            // A file system that has no locks is no reason to refuse.
+            let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+            ensure!(!is_taken, "another ehca is writing {path:?}");
+            regular.push(file);
         }
     }
+    regular.iter().try_for_each(|file| file.set_len(0))?;
     Ok(files)
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, OwnedFd};
 
-/// Blocks SIGINT and SIGTERM, and returns a descriptor that is readable once either has come.
+/// Blocks SIGINT, SIGTERM and SIGHUP, and returns a descriptor that is readable once one has come.
 /// Call it before any thread starts.
 pub(crate) fn stop_requests() -> io::Result<OwnedFd> {
     let mut signals = MaybeUninit::uninit();
@@ -14,6 +14,10 @@ pub(crate) fn stop_requests() -> io::Result<OwnedFd> {
         libc::sigemptyset(signals);
         libc::sigaddset(signals, libc::SIGINT);
         libc::sigaddset(signals, libc::SIGTERM);
+        // A blocked signal arrives even if it is ignored, as this one is under `nohup`.
+        if libc::signal(libc::SIGHUP, libc::SIG_IGN) != libc::SIG_IGN {
+            libc::sigaddset(signals, libc::SIGHUP);
+        }
         libc::pthread_sigmask(libc::SIG_BLOCK, signals, std::ptr::null_mut());
         match libc::signalfd(-1, signals, libc::SFD_CLOEXEC) {
             -1 => Err(io::Error::last_os_error()),
