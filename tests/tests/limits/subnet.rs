@@ -115,13 +115,13 @@ fn a_message_far_above_2_gib_is_refused() {
 }
 
 #[test]
-fn a_connection_has_at_most_4_read_slots() {
+fn a_connection_has_at_most_16_read_slots() {
     let Bench { a, b, .. } = Bench::new().unwrap();
-    for depth in [4, 5, u8::MAX] {
+    for depth in [16, 17, u8::MAX] {
         let builder = Bench::builder().read_depth(depth);
         let outcome = within(MIB, || builder.pair(&a.context, &b.context));
         let refused = outcome.is_err_and(|error| error.to_string().contains("H_MODIFY_QP"));
-        assert_eq!(refused, depth > 4);
+        assert_eq!(refused, depth > 16);
     }
 }
 
