@@ -7,7 +7,7 @@ use ehca_mmio::hypercall::Opcode;
 use crate::error::Error;
 use crate::hca::Hca;
 use crate::interface::{Bar, InterruptSink, Reply};
-use crate::memory::{Backing, Memory};
+use crate::memory::{Backing, DirtyLog, Memory};
 use crate::mistake::Mistake;
 use crate::record::Input;
 use crate::subnet::{Membership, Subnet};
@@ -38,7 +38,8 @@ impl std::fmt::Debug for Adapter {
 }
 
 impl Adapter {
-    /// Its place in the subnet. Its ports have the LIDs 2 × index + 2 and the next.
+    /// Its place in the subnet. Its ports have the LIDs 2 × index + 2 and the next, unless a restore has
+    /// moved those.
     pub fn index(&self) -> usize {
         self.0.index
     }
@@ -135,6 +136,10 @@ impl Adapter {
         self.with(|hca| hca.memory.unmap_all());
     }
 
+    pub(crate) fn set_dirty_log(&self, log: Option<Arc<DirtyLog>>) {
+        self.with(|hca| hca.memory.set_log(log));
+    }
+
     /// Reads guest memory as the adapter would, for a debugger. The read is not recorded.
     pub fn read_memory(&self, address: u64, data: &mut [u8]) -> Result<(), Error> {
         let read = self.with(|hca| hca.memory.peek(address, data));
@@ -142,10 +147,11 @@ impl Adapter {
     }
 
     /// Frees every resource and restores both ports. DMA maps, counters, mistakes and a pause survive.
+    /// A stop ends.
     pub fn reset(&self) {
         let adapter = self.index();
         self.subnet().apply(
-            |fabric| fabric.with(adapter, |hca, _| hca.reset()),
+            |fabric| fabric.reset(adapter),
             |()| Input::Reset { adapter },
         );
     }
@@ -163,7 +169,7 @@ impl Adapter {
     pub(crate) fn set_paused(&self, paused: bool) {
         let adapter = self.index();
         self.subnet().apply(
-            |fabric| fabric.with(adapter, |hca, _| hca.set_paused(paused)),
+            |fabric| fabric.set_paused(adapter, paused),
             |()| Input::Pause { adapter, paused },
         );
     }

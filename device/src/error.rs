@@ -16,6 +16,12 @@ pub enum Error {
     /// An argument breaks this rule.
     #[error("{0}")]
     Invalid(String),
+    /// Saved state cannot be used, for this reason.
+    #[error("the saved state {0}")]
+    BadState(String),
+    /// The adapter with this index has the LIDs and GUIDs that a restored adapter needs.
+    #[error("adapter {0} is running with the same LIDs and GUIDs; stop and save it, or reset it")]
+    IdentityInUse(usize),
     /// The system refused to map a file.
     #[error("cannot map the file: {0}")]
     Map(std::io::Error),

@@ -199,7 +199,7 @@ impl fmt::Display for Fault {
 
 /// Names a fault that has been injected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct FaultId(u64);
+pub struct FaultId(pub(crate) u64);
 
 impl fmt::Display for FaultId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -207,11 +207,11 @@ impl fmt::Display for FaultId {
     }
 }
 
-struct Rule {
-    id: FaultId,
-    fault: Fault,
-    matched: u64,
-    fired: u64,
+pub(crate) struct Rule {
+    pub(crate) id: FaultId,
+    pub(crate) fault: Fault,
+    pub(crate) matched: u64,
+    pub(crate) fired: u64,
 }
 
 impl Rule {
@@ -238,8 +238,8 @@ fn draw(seed: u64, index: u64) -> f64 {
 /// The rules in force.
 #[derive(Default)]
 pub(crate) struct Faults {
-    rules: Vec<Rule>,
-    last_id: u64,
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) last_id: u64,
 }
 
 impl Faults {

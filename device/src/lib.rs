@@ -6,6 +6,7 @@
 //! | Put an adapter on a VMM's PCI bus | [`PciFunction`] |
 //! | Serve adapters to other processes | [`vfio_user::Server`] |
 //! | Move time | [`Subnet::step`] from an event loop, a [`Runner`], or [`Subnet::advance`] in tests |
+//! | Take snapshots, or migrate | [`PciFunction::save`], [`Adapter::save`], [`Subnet::save`] |
 //! | Provoke failures | [`Fault`], [`Subnet::set_link`], [`Subnet::inject_packet`] |
 //! | See what happened | [`Subnet::status`], [`Subnet::trace`], [`Adapter::mistakes`], [`Subnet::capture`], [`Replay`] |
 //!
@@ -42,6 +43,8 @@ mod pci;
 mod record;
 mod replay;
 mod runner;
+mod saved;
+mod snapshot;
 mod socket;
 mod status;
 mod subnet;

@@ -4,6 +4,8 @@
 //! them a fault hits. A recording therefore names both, and a replay uses what it names. Whatever a later
 //! release adds to or raises in the offer must be a member here, with its old value in `record`.
 
+use ehca_mmio::PAGE_SIZE;
+use ehca_mmio::bar0::BAR2_SIZE;
 use ehca_mmio::extension::{DEEP_READ_LIMIT, Features};
 use ehca_mmio::query::{Capabilities, PageSizes};
 use ehca_mmio::work::MAX_SGES;
@@ -96,6 +98,31 @@ impl Offer {
         match accepted.contains(Features::DEEP_READS) {
             true => DEEP_READ_LIMIT,
             false => self.reads,
+        }
+    }
+}
+
+impl Offer {
+    /// With so few queues, BAR2 fits the 2 MiB that firmware reserves behind an empty hot-plug port.
+    pub(crate) const SMALL_BAR: Self = Self {
+        queue_pairs: 256 - FIRST_QP,
+        completion_queues: 255,
+        ..Self::CURRENT
+    };
+
+    /// A queue pair's register page is at its number, and a completion queue's this much further.
+    #[inline]
+    pub(crate) const fn cq_pages(&self) -> u64 {
+        (FIRST_QP + self.queue_pairs).next_power_of_two() as u64
+    }
+
+    /// The size of BAR2.
+    pub(crate) fn pages_size(&self) -> u64 {
+        const SMALL_SIZE: u64 = 2 << 20;
+        let pages = self.cq_pages() + u64::from(self.completion_queues) + 1;
+        match pages * PAGE_SIZE <= SMALL_SIZE {
+            true => SMALL_SIZE,
+            false => BAR2_SIZE,
         }
     }
 }

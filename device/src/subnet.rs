@@ -16,6 +16,7 @@ use crate::fault::{Fault, FaultId};
 use crate::interface::InterruptSink;
 use crate::memory::Memory;
 use crate::memory::tap::Tap;
+use crate::offer::Offer;
 use crate::record::{Input, Recorder};
 use crate::status::Status;
 use crate::time::{NEVER, nanos};
@@ -67,6 +68,10 @@ impl State {
                 self.remove_taps();
             }
         }
+    }
+
+    pub(crate) fn is_recording(&self) -> bool {
+        self.recorder.is_some()
     }
 
     fn remove_taps(&mut self) {
@@ -132,7 +137,13 @@ impl Subnet {
         if state.recorder.is_some() {
             state.record(Some(describe(&outcome)));
         }
-        // Whoever steps the subnet may be asleep, and must be told of new work.
+        self.wake_stepper(&mut state);
+        outcome
+    }
+
+    /// Whoever steps the subnet may be asleep, and must be told of new work.
+    #[inline]
+    pub(crate) fn wake_stepper(&self, state: &mut State) {
         if let Some(wake) = self.0.wake.get()
             && state
                 .promised
@@ -142,7 +153,6 @@ impl Subnet {
             // It fails only when the count is full, and then it is readable already.
             _ = rustix::io::write(wake, &1_u64.to_ne_bytes());
         }
-        outcome
     }
 
     /// After a refusal, the embedder's memory and sink are dropped with the subnet unlocked.
@@ -297,6 +307,18 @@ impl Subnet {
             |fabric| fabric.set_strict(strict),
             |()| Input::Strict(strict),
         );
+    }
+
+    /// Makes BAR2 2 MiB in place of 1 GiB, so that it fits a hot-plug port's default window. Each adapter then
+    /// has 252 queue pairs and 255 completion queues. Call it first of all.
+    pub fn use_small_bar(&self) -> Result<(), Error> {
+        let mut state = self.lock();
+        require(
+            state.fabric.is_unused() && !state.is_recording(),
+            "the size of BAR2 must be chosen before any adapter, fault or recording",
+        )?;
+        state.fabric.offer = Offer::SMALL_BAR;
+        Ok(())
     }
 
     /// Adapters, ports, queue pairs, counters, mistakes and faults.

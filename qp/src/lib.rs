@@ -23,6 +23,7 @@ mod queue_pair;
 mod registers;
 mod requester;
 mod responder;
+pub mod saved;
 pub mod wire;
 mod work;
 

@@ -29,7 +29,7 @@ mod component {
     pub(super) const TO_CREATE: u64 = QKEY | PKEY | SERVICE_LEVEL | FLOW_LABEL | TRAFFIC_CLASS;
 }
 
-const MLIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
+pub(super) const MLIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
 /// The most groups that one port can be in, so that no guest uses up the MLIDs alone.
 pub(super) const GROUPS_PER_PORT: usize = 1024;
 /// The join states that create a group and keep it alive: full member, and send-only full member.
@@ -46,10 +46,10 @@ type Gid = [u8; 16];
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct MemberRecord {
-    mgid: Gid,
+    pub(super) mgid: Gid,
     port_gid: Gid,
     qkey: U32,
-    mlid: U16,
+    pub(super) mlid: U16,
     mtu: u8,
     traffic_class: u8,
     pkey: U16,
@@ -126,19 +126,19 @@ impl MemberRecord {
     }
 }
 
-struct Group {
-    record: MemberRecord,
+pub(super) struct Group {
+    pub(super) record: MemberRecord,
     /// Each member's join state, by LID.
-    members: BTreeMap<u16, u8>,
+    pub(super) members: BTreeMap<u16, u8>,
     /// An IPoIB broadcast group, which lasts for as long as its partition.
-    standing: bool,
+    pub(super) standing: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Groups {
-    by_mgid: BTreeMap<Gid, Group>,
-    mlids: BTreeSet<u16>,
-    last_mlid: u16,
+    pub(super) by_mgid: BTreeMap<Gid, Group>,
+    pub(super) mlids: BTreeSet<u16>,
+    pub(super) last_mlid: u16,
 }
 
 impl Groups {
@@ -282,7 +282,7 @@ impl Groups {
         self.remove_deserted();
     }
 
-    fn remove_deserted(&mut self) {
+    pub(super) fn remove_deserted(&mut self) {
         self.by_mgid.retain(|_, group| {
             let is_full = |state: &u8| state & FULL_JOIN_STATES != 0;
             let alive = group.standing || group.members.values().any(is_full);

@@ -18,21 +18,37 @@ use crate::time::{NEVER, nanos};
 
 /// The most packets held at once: 64 MiB of payload. More are lost.
 const MAX_HELD: usize = 16384;
+/// The most packets that wait for stopped adapters. More are lost.
+const MAX_WAITING: usize = 4096;
 /// How long a reordered packet waits for another to overtake it.
 const OVERTAKE_TIME: Nanos = 50_000;
 
 /// A packet that owns its bytes.
-struct Parcel {
-    header: Header,
-    packet: [Burst; 1],
-    bytes: Vec<u8>,
-    sender: Option<QpId>,
-    work_request: Option<u64>,
+pub(super) struct Parcel {
+    pub(super) header: Header,
+    pub(super) packet: [Burst; 1],
+    pub(super) bytes: Vec<u8>,
+    pub(super) sender: Option<QpId>,
+    pub(super) work_request: Option<u64>,
     /// It has yet to meet the faults and the capture.
-    is_new: bool,
+    pub(super) is_new: bool,
 }
 
 impl Parcel {
+    /// A copy of one packet, which has met the faults and the capture.
+    fn copy(switch: &mut Switch, transit: &Transit) -> Result<Self, Unreachable> {
+        let mut packet = transit.bursts[0];
+        packet.payload = Payload::run(0, packet.payload.length);
+        Ok(Self {
+            header: *transit.header,
+            packet: [packet],
+            bytes: switch.read_payload(transit)?,
+            sender: transit.sender,
+            work_request: transit.work_request,
+            is_new: false,
+        })
+    }
+
     fn transit(&self) -> Transit<'_> {
         Transit {
             header: &self.header,
@@ -51,12 +67,14 @@ type Ticket = (Nanos, u64);
 pub(super) struct Link {
     pub(super) faults: Faults,
     pub(super) capture: Option<Capture>,
-    held: BTreeMap<Ticket, Parcel>,
-    last_serial: u64,
+    pub(super) held: BTreeMap<Ticket, Parcel>,
+    pub(super) last_serial: u64,
     /// The reordered packet that the next of its sender releases.
-    overtaken: Option<(Ticket, Option<QpId>)>,
+    pub(super) overtaken: Option<(Ticket, Option<QpId>)>,
+    /// Packets for adapters that are stopped.
+    pub(super) waiting: Vec<Parcel>,
     /// The bytes of the packet last captured.
-    wire: Vec<u8>,
+    pub(super) wire: Vec<u8>,
 }
 
 fn aim(sender: Option<QpId>) -> Option<(usize, u32)> {
@@ -136,11 +154,38 @@ impl Link {
 
     #[inline]
     fn deliver(&mut self, switch: &mut Switch, transit: &Transit) -> Result<(), Unreadable> {
+        if switch.is_stopped(transit.header.dlid) {
+            return self.keep_waiting(switch, transit);
+        }
         let outcome = switch.deliver(transit);
         if !switch.replies.is_empty() {
             self.take_replies(switch);
         }
         outcome
+    }
+
+    #[cold]
+    fn keep_waiting(&mut self, switch: &mut Switch, transit: &Transit) -> Result<(), Unreadable> {
+        for (burst, whole) in transit.bursts.iter().enumerate() {
+            for packet in whole.singles().map(|packet| [packet]) {
+                let transit = transit.with(&packet);
+                if self.waiting.len() >= MAX_WAITING {
+                    switch.lose(&transit, "too many packets wait for stopped adapters");
+                    continue;
+                }
+                let parcel = Parcel::copy(switch, &transit);
+                (self.waiting).push(parcel.map_err(|failure| Unreadable { burst, failure })?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends on what has waited for these LIDs, at the next step.
+    pub(super) fn release_waiting(&mut self, switch: &mut Switch, lids: [u16; 2]) {
+        let is_due = |parcel: &mut Parcel| lids.contains(&parcel.header.dlid);
+        for parcel in self.waiting.extract_if(.., is_due).collect::<Vec<_>>() {
+            self.hold(switch, 0, parcel);
+        }
     }
 
     #[cold]
@@ -254,15 +299,7 @@ impl Link {
                 return Ok(());
             }
         }
-        let mut parcel = Parcel {
-            header: *transit.header,
-            packet: [transit.bursts[0]],
-            bytes: switch.read_payload(transit)?,
-            sender: transit.sender,
-            work_request: transit.work_request,
-            is_new: false,
-        };
-        parcel.packet[0].payload = Payload::run(0, parcel.packet[0].payload.length);
+        let parcel = Parcel::copy(switch, transit)?;
         if let Some(capture) = &mut self.capture {
             let packet = Packet::new(&parcel.header, &parcel.packet[0]);
             wire::encode(&packet, &parcel.bytes, &mut self.wire);

@@ -2,6 +2,7 @@
 //!
 //! | Files | Job |
 //! |---|---|
+//! | `saved`, `stops` | Saving and restoring; stopped adapters, and who holds which identity |
 //! | `step`, `diagnosis` | Turns, timers and polling; the status, and why work is not moving |
 //! | `state` | The parts together, and the inputs other than a step |
 //! | `link` | What lies around the switch: faults, held packets and the capture |
@@ -13,10 +14,13 @@ mod adapters;
 mod diagnosis;
 mod link;
 mod manager;
+mod saved;
 mod scheduler;
 mod state;
 mod step;
+mod stops;
 mod switch;
 
+pub(crate) use saved::Offers;
 pub(crate) use state::Fabric;
 pub use step::Step;

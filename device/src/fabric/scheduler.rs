@@ -19,25 +19,25 @@ pub(super) const AT_REST: Outlook = Outlook {
 };
 
 #[derive(Clone, Copy)]
-struct Entry {
-    outlook: Outlook,
+pub(super) struct Entry {
+    pub(super) outlook: Outlook,
     /// How many turns the present round still owes it.
-    owed: usize,
+    pub(super) owed: usize,
 }
 
 pub(super) struct Scheduler {
     /// By adapter index.
-    entries: Vec<Entry>,
+    pub(super) entries: Vec<Entry>,
     /// The adapters that are ready, in the order of their turns.
-    turns: VecDeque<usize>,
+    pub(super) turns: VecDeque<usize>,
     /// The sum of the turns owed.
-    owed: usize,
+    pub(super) owed: usize,
     /// The earliest deadline, and the lowest adapter that has it.
-    earliest: (Nanos, usize),
+    pub(super) earliest: (Nanos, usize),
     /// The adapters that have shadows to poll, and how many those are in all.
-    polled: Vec<usize>,
-    watched: usize,
-    to_notify: Vec<usize>,
+    pub(super) polled: Vec<usize>,
+    pub(super) watched: usize,
+    pub(super) to_notify: Vec<usize>,
     /// The work done in this step, counted in packets.
     pub(super) spent: usize,
 }

@@ -8,7 +8,6 @@ use ehca_qp::{Batch, Nanos, Packet};
 
 use super::adapters::Node;
 use super::link::Link;
-use super::manager;
 use super::switch::Switch;
 use crate::capture::Capture;
 use crate::error::Error;
@@ -39,10 +38,10 @@ pub(crate) struct Fabric {
     pub(super) batch: Batch,
     pub(super) polled: Vec<(u64, usize)>,
     /// How many inputs the adapters have had.
-    inputs: u64,
+    pub(super) inputs: u64,
     /// What each new adapter starts with.
-    strict: bool,
-    tracer: Tracer,
+    pub(super) strict: bool,
+    pub(super) tracer: Tracer,
 }
 
 impl Fabric {
@@ -66,7 +65,7 @@ impl Fabric {
     }
 
     pub(crate) fn attach(&mut self, index: usize, memory: Memory, sink: Box<dyn InterruptSink>) {
-        let identity = manager::identity(index);
+        let identity = self.free_identity(index);
         let mut hca = Hca::new(index, identity, self.offer, memory);
         (hca.monitor.strict, hca.monitor.tracer) = (self.strict, self.tracer.clone());
         self.switch.forwarding.add(index, &identity);
@@ -75,8 +74,8 @@ impl Fabric {
 
     /// Gives what is left of the adapter, with the embedder's memory and sink in it.
     pub(crate) fn detach(&mut self, index: usize) -> Option<Box<Node>> {
-        self.with(index, |hca, _| hca.reset());
-        self.switch.forwarding.remove(index);
+        self.reset(index);
+        self.give_up_identity(index);
         self.switch.adapters.remove(index)
     }
 
@@ -92,7 +91,10 @@ impl Fabric {
             hca.set_input(self.inputs);
             let outcome = call(hca, &mut self.link.faults);
             for lid in hca.take_departed_ports().into_iter().flatten() {
-                self.switch.administrator.port_left(lid);
+                // A displaced adapter's LIDs are another's.
+                if (self.switch.forwarding.route(lid)).is_some_and(|port| port.adapter == index) {
+                    self.switch.administrator.port_left(lid);
+                }
             }
             outcome
         })

@@ -143,13 +143,21 @@ impl Fabric {
         } else if self.link.next_release() <= began {
             self.release_held_packets();
         } else if deadline <= began {
-            let has_fired = adapters.call(owner, Hca::fire_timer);
-            adapters.scheduler.spent += usize::from(has_fired);
+            self.fire_timer(owner);
         } else {
             self.round = None;
             return adapters.scheduler.has_ready() || began < adapters.now;
         }
         true
+    }
+
+    #[inline(never)]
+    fn fire_timer(&mut self, owner: usize) {
+        if self.switch.has_stopped_peer(owner, Hca::next_timer_owner) {
+            return self.switch.adapters.call(owner, Hca::suspend_timer);
+        }
+        let has_fired = self.switch.adapters.call(owner, Hca::fire_timer);
+        self.switch.adapters.scheduler.spent += usize::from(has_fired);
     }
 
     /// Lets an adapter's next queue pair send batches, until it has no more or has used up its turn.
@@ -163,6 +171,11 @@ impl Fabric {
         let number = hca.begin_turn().expect("the adapter is ready");
         if hca.coming_turn(0).is_some() {
             prefetch_coming_turns(switch, adapter);
+        }
+        if switch.has_stopped_peer(adapter, |_| Some(number)) {
+            return switch
+                .adapters
+                .call(adapter, |hca| hca.suspend_turn(number));
         }
         loop {
             let limit = Limit {

@@ -1,5 +1,7 @@
 //! From a destination LID to an adapter, a multicast group or the subnet administrator.
 
+use std::collections::BTreeMap;
+
 use ehca_qp::{Burst, Header, Packet, Service, Span};
 
 use super::adapters::{Adapters, QpId};
@@ -73,19 +75,55 @@ impl<'a> Transit<'a> {
     }
 }
 
+/// An adapter that is stopped.
+#[derive(Clone, Copy)]
+pub(super) struct Stop {
+    /// It will be paused when it starts.
+    pub(super) is_paused: bool,
+    /// It has been saved or restored, and has not run since.
+    pub(super) is_saved: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Switch {
     pub(super) adapters: Adapters,
     pub(super) forwarding: ForwardingTable,
     pub(super) administrator: Administrator,
+    /// By adapter index.
+    pub(super) stops: BTreeMap<usize, Stop>,
     /// The answers of the administrator and of the adapters' agents, until the link takes them.
     pub(super) replies: Vec<(Packet, Mad)>,
     /// Packets that have reached an adapter, apart from those for its QP1.
     pub(super) data_packets: u64,
-    staging: Staging,
+    pub(super) staging: Staging,
 }
 
 impl Switch {
+    /// Whether this LID leads to an adapter that is stopped.
+    #[inline]
+    pub(super) fn is_stopped(&self, lid: u16) -> bool {
+        !self.stops.is_empty() && self.leads_to_stop(lid)
+    }
+
+    /// Whether a queue pair is connected to an adapter that is stopped.
+    #[inline]
+    pub(super) fn has_stopped_peer(
+        &self,
+        adapter: usize,
+        qp: impl Fn(&Hca) -> Option<u32>,
+    ) -> bool {
+        let peer = || {
+            let hca = self.adapters.get(adapter)?;
+            hca.peer_lid(qp(hca)?)
+        };
+        !self.stops.is_empty() && peer().is_some_and(|lid| self.leads_to_stop(lid))
+    }
+
+    #[cold]
+    fn leads_to_stop(&self, lid: u16) -> bool {
+        (self.forwarding.route(lid)).is_some_and(|port| self.stops.contains_key(&port.adapter))
+    }
+
     /// Delivers packets, or loses them. There is at least one.
     #[inline]
     pub(super) fn deliver(&mut self, transit: &Transit) -> Result<(), Unreadable> {

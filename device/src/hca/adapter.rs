@@ -24,9 +24,6 @@ use crate::memory::{Memory, Unreachable};
 use crate::offer::{FIRST_QP, Offer};
 use crate::trace::{Subject, Traced};
 
-/// A queue pair's register page is at its number, and a completion queue's this much further.
-pub(super) const CQ_PAGES: u64 = 1 << 16;
-
 /// What the driver has stored in BAR0.
 #[derive(Default)]
 pub(super) struct Setup {
@@ -56,7 +53,7 @@ pub(crate) struct Hca {
     /// Pages that rings and regions have been promised.
     pub(super) promised_pages: u64,
     /// Room for the spans of a scatter list that is being written to.
-    spans: Vec<Span>,
+    pub(super) spans: Vec<Span>,
 }
 
 impl Hca {

@@ -47,20 +47,20 @@ pub(super) struct Cq {
     /// An event has been raised, and the driver has not cleared `cqx_ep`.
     pub(super) pending: bool,
     /// While tracing, what the latest completion was of.
-    subject: Subject,
+    pub(super) subject: Subject,
     /// Queue pairs with an error completion here since it was last empty.
-    failed_users: BTreeSet<u32>,
-    produced: u64,
+    pub(super) failed_users: BTreeSet<u32>,
+    pub(super) produced: u64,
     /// The part of `produced` that is known to have been consumed, modulo 2^32.
-    consumed: u32,
+    pub(super) consumed: u32,
     /// What to add to `consumed` to get the driver's total, which runs on when the ring is exchanged.
     pub(super) total_offset: u32,
     /// Another event is owed when `pending` is cleared.
-    owed: bool,
+    pub(super) owed: bool,
     /// The shadow's two arming totals, as last read.
-    armings: [u8; 8],
+    pub(super) armings: [u8; 8],
     /// The most remarkable completion since they were last read.
-    fresh: Option<Level>,
+    pub(super) fresh: Option<Level>,
 }
 
 impl Cq {
@@ -238,7 +238,7 @@ impl Cq {
 pub(super) struct Completions {
     pub(super) queues: Table<Cq>,
     /// Queues with a shadow that have had completions since their arming totals were read.
-    unannounced: Vec<u32>,
+    pub(super) unannounced: Vec<u32>,
 }
 
 impl Completions {

@@ -19,11 +19,11 @@ pub(super) struct Eq {
     pub(super) is_notification_queue: bool,
     /// Queues that send their events here.
     pub(super) users: u32,
-    produced: u64,
+    pub(super) produced: u64,
     /// What the latest entry was about.
-    subject: Subject,
+    pub(super) subject: Subject,
     /// Notifications that came during a pause, when guest memory must be left alone: the latest of each.
-    withheld: Vec<(&'static str, u64)>,
+    pub(super) withheld: Vec<(&'static str, u64)>,
 }
 
 impl Eq {
@@ -43,7 +43,7 @@ impl Eq {
 pub(super) struct Events {
     pub(super) queues: Table<Eq>,
     /// One bit for each vector that is owed an interrupt.
-    raised: u16,
+    pub(super) raised: u16,
 }
 
 impl Events {

@@ -5,6 +5,7 @@
 //!
 //! | Files | Job |
 //! |---|---|
+//! | `saved`, `stop` | Saving and restoring, and what a stop needs |
 //! | `registers`, `firmware` | What the driver calls: MMIO and hypercalls |
 //! | `traffic`, `operate`, `inspect`, `prefetch` | What the subnet calls |
 //! | `doorbells`, `quirks` | How posted work is noticed, and allowances for IBM's driver |
@@ -31,7 +32,9 @@ mod queue_pairs;
 mod quirks;
 mod registers;
 mod ring;
+mod saved;
 mod schedule;
+mod stop;
 mod table;
 mod traffic;
 mod work_queues;

@@ -8,12 +8,13 @@ use ehca_mmio::qptemm::{self, qpx_pd, qpx_rqa, qpx_rqc, qpx_sqa};
 use ehca_mmio::query::ErrorCause;
 use ehca_mmio::{Access, PAGE_SIZE, Register, qpedmm};
 
-use super::adapter::{CQ_PAGES, Hca};
+use super::adapter::Hca;
 use super::completions::Level;
 use super::{doorbells, quirks};
 use crate::fault::Faults;
 use crate::interface::Bar;
 use crate::mistake::{Mistake, SWAP_BYTES};
+use crate::offer::Offer;
 use crate::trace::{Subject, Traced};
 
 /// The most upper halves that wait at once: more than a guest has CPUs.
@@ -87,6 +88,7 @@ impl Word {
 
 /// The name of an offset, whether or not a queue has that page now.
 pub(crate) fn place_name(bar: Bar, offset: u64) -> String {
+    const CQ_PAGES: u64 = Offer::CURRENT.cq_pages();
     let page = offset / PAGE_SIZE;
     let owner = match bar {
         Bar::Control if page == 0 => Owner::Function,
@@ -115,18 +117,13 @@ impl Hca {
         let (offset, page) = (offset & !7, offset / PAGE_SIZE);
         let owner = match bar {
             Bar::Control if bar0::BLOCK.at(offset).is_some() => Owner::Function,
-            Bar::Pages if page < CQ_PAGES && self.qps.get(page as u32).is_some() => {
-                Owner::Qp(page as u32)
-            }
+            Bar::Pages if page >> 32 != 0 => Owner::Nobody,
+            Bar::Pages if self.qps.get(page as u32).is_some() => Owner::Qp(page as u32),
             Bar::Pages
-                if page / CQ_PAGES == 1
-                    && self
-                        .completions
-                        .queues
-                        .get((page - CQ_PAGES) as u32)
-                        .is_some() =>
+                if let Some(number) = page.checked_sub(self.offer.cq_pages())
+                    && self.completions.queues.get(number as u32).is_some() =>
             {
-                Owner::Cq((page - CQ_PAGES) as u32)
+                Owner::Cq(number as u32)
             }
             _ => Owner::Nobody,
         };

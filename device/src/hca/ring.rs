@@ -6,19 +6,19 @@ use ehca_mmio::PAGE_SIZE;
 
 /// A ring is all of its pages, or one block that is smaller than a page.
 pub(super) struct Ring {
-    pages: Vec<u64>,
+    pub(super) pages: Vec<u64>,
     /// Each page starts where the one before it ends.
-    is_one_run: bool,
-    size: u32,
-    entry_size_log: u32,
-    slots: u32,
+    pub(super) is_one_run: bool,
+    pub(super) size: u32,
+    pub(super) entry_size_log: u32,
+    pub(super) slots: u32,
     /// The stretch that was last asked about, which saves a division.
-    recent: Cell<Stretch>,
+    pub(super) recent: Cell<Stretch>,
 }
 
 /// Entries of one lap that lie side by side.
 #[derive(Clone, Copy, Default)]
-struct Stretch {
+pub(super) struct Stretch {
     first: u64,
     count: u64,
     address: u64,

@@ -26,8 +26,8 @@ pub(crate) struct Outlook {
 /// Deadlines, earliest first. An entry that its queue pair no longer awaits stays until it is swept.
 #[derive(Default)]
 pub(super) struct Timers {
-    heap: BinaryHeap<Reverse<(Nanos, u32)>>,
-    after_last_sweep: usize,
+    pub(super) heap: BinaryHeap<Reverse<(Nanos, u32)>>,
+    pub(super) after_last_sweep: usize,
 }
 
 impl Timers {

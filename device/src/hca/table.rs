@@ -41,16 +41,16 @@ impl fmt::Display for Handle {
     }
 }
 
-struct Slot<T> {
-    generation: u32,
-    value: Option<T>,
+pub(super) struct Slot<T> {
+    pub(super) generation: u32,
+    pub(super) value: Option<T>,
 }
 
 pub(super) struct Table<T> {
-    kind: ResourceType,
-    numbers: RangeInclusive<u32>,
-    slots: Vec<Slot<T>>,
-    free: VecDeque<u32>,
+    pub(super) kind: ResourceType,
+    pub(super) numbers: RangeInclusive<u32>,
+    pub(super) slots: Vec<Slot<T>>,
+    pub(super) free: VecDeque<u32>,
 }
 
 impl<T> Table<T> {

@@ -13,7 +13,8 @@ use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, MmapRegion, VolatileMemory, VolatileSlice};
 
 use super::access::{Why, tail_length};
-use super::mapping::Mapping;
+use super::dirty::DirtyLog;
+use super::mapping::{FileWindow, Mapping};
 use crate::error::{Error, require};
 
 /// How often an atomic tries. A guest that keeps winning the race must not keep the subnet waiting.
@@ -36,11 +37,16 @@ impl<T> InRange<T> for Result<T, vm_memory::VolatileMemoryError> {
 enum Owner {
     /// A client's file, which may shrink under us.
     File(Mapping),
+    /// Part of such a file, which other maps share.
+    Window(FileWindow),
     /// A mapping of this process.
     Region { _region: Arc<MmapRegion> },
-    /// A VMM's address space, inside the function that marks a range in its dirty bitmap.
-    AddressSpace(Box<dyn Fn(usize, usize) + Send>),
+    /// A VMM's address space, which is inside the function that marks its dirty bitmap.
+    AddressSpace,
 }
+
+/// Is given the offset and length of each write.
+type MarkDirty = Box<dyn Fn(usize, usize) + Send>;
 
 pub(super) struct Direct {
     start: *mut u8,
@@ -48,6 +54,7 @@ pub(super) struct Direct {
     readable: Cell<usize>,
     writable: Cell<usize>,
     gone: Arc<AtomicBool>,
+    mark_dirty: Option<MarkDirty>,
     owner: Owner,
 }
 
@@ -61,6 +68,7 @@ impl Direct {
             readable: size.into(),
             writable: size.into(),
             gone: Arc::default(),
+            mark_dirty: None,
             owner,
         }
     }
@@ -76,6 +84,19 @@ impl Direct {
             writable: Cell::new(if writable { size as usize } else { 0 }),
             gone: mapping.gone(),
             ..Self::new(mapping.start(), size as usize, Owner::File(mapping))
+        })
+    }
+
+    pub(super) fn of_window(window: FileWindow, offset: u64, size: u64) -> Result<Self, Error> {
+        require(
+            window.holds(offset, size),
+            "the range is not within its window",
+        )?;
+        let start = window.address_of(offset);
+        Ok(Self {
+            writable: Cell::new(if window.writable { size as usize } else { 0 }),
+            gone: window.mapping.gone(),
+            ..Self::new(start, size as usize, Owner::Window(window))
         })
     }
 
@@ -106,10 +127,23 @@ impl Direct {
                     region.bitmap().mark_dirty(offset, length);
                 }
             };
-            let owner = Owner::AddressSpace(Box::new(mark_dirty));
-            Some((address.0, Self::new(start, size, owner)))
+            let direct = Self {
+                mark_dirty: Some(Box::new(mark_dirty)),
+                ..Self::new(start, size, Owner::AddressSpace)
+            };
+            Some((address.0, direct))
         };
         (0..memory.num_regions()).filter_map(region).collect()
+    }
+
+    /// Has writes marked in `log`, for memory that starts at DMA address `first`. A VMM's address space
+    /// keeps to its own bitmap.
+    pub(super) fn set_log(&mut self, first: u64, log: Option<Arc<DirtyLog>>) {
+        if !matches!(self.owner, Owner::AddressSpace) {
+            self.mark_dirty = log.map(|log| -> MarkDirty {
+                Box::new(move |offset, length| log.mark(first + offset as u64, length))
+            });
+        }
     }
 
     pub(super) fn size(&self) -> u64 {
@@ -176,8 +210,10 @@ impl Direct {
     fn abandon(&self) -> Why {
         self.readable.set(0);
         self.writable.set(0);
-        if let Owner::File(mapping) = &self.owner {
-            mapping.abandon();
+        match &self.owner {
+            Owner::File(mapping) => mapping.abandon(),
+            Owner::Window(window) => window.abandon(),
+            Owner::Region { .. } | Owner::AddressSpace => {}
         }
         Why::Gone
     }
@@ -224,7 +260,7 @@ pub(super) struct Writable<'a> {
 impl Writable<'_> {
     #[inline(always)]
     fn finish(self) -> Result<(), Why> {
-        if let Owner::AddressSpace(mark_dirty) = &self.home.owner {
+        if let Some(mark_dirty) = &self.home.mark_dirty {
             mark_dirty(self.offset, self.bytes.len());
         }
         self.home.confirm()

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::fs::File;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::{mem, ptr};
@@ -15,10 +16,22 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use crate::error::{Error, require};
 use crate::sync::lock;
 
+const USABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
 /// A mapped file. `vm-memory`'s own would keep the file open, and a client may have thousands of maps.
+#[derive(Debug)]
 pub(super) struct Mapping(Extent);
 
-#[derive(Clone)]
+/// Part of a file, which is mapped once for many small maps. Linux allows a process fewer mappings than
+/// the protocol allows a client maps.
+#[derive(Clone, Debug)]
+pub struct FileWindow {
+    pub(super) mapping: Arc<Mapping>,
+    pub(super) writable: bool,
+    offsets: Range<u64>,
+}
+
+#[derive(Clone, Debug)]
 struct Extent {
     /// The address, whose provenance is exposed.
     start: usize,
@@ -72,7 +85,36 @@ impl Mapping {
 
     /// Makes a patched mapping one piece again, since Linux limits their number. Nothing may touch it after.
     pub(super) fn abandon(&self) {
-        self.0.replace(0, self.0.size, ProtFlags::empty());
+        (self.0).replace(0, self.0.size, ProtFlags::empty(), MapFlags::PRIVATE);
+    }
+}
+
+impl FileWindow {
+    pub(crate) fn new(file: &File, offsets: Range<u64>, writable: bool) -> Result<Self, Error> {
+        let size = offsets.end.saturating_sub(offsets.start);
+        Ok(Self {
+            mapping: Arc::new(Mapping::new(file, offsets.start, size, writable)?),
+            writable,
+            offsets,
+        })
+    }
+
+    /// Whether a range of the file is in the window, and the file has not been seen to shrink.
+    pub(crate) fn holds(&self, offset: u64, size: u64) -> bool {
+        self.offsets.contains(&offset)
+            && size <= self.offsets.end - offset
+            && !self.mapping.0.gone.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn address_of(&self, offset: u64) -> *mut u8 {
+        (self.mapping.start()).wrapping_add((offset - self.offsets.start) as usize)
+    }
+
+    /// Makes a patched window one piece again. Each of its other maps may touch it once more, so it stays
+    /// usable. Shared memory does not count against a limit on the heap.
+    pub(super) fn abandon(&self) {
+        let extent = &self.mapping.0;
+        extent.replace(0, extent.size, USABLE, MapFlags::SHARED);
     }
 }
 
@@ -85,14 +127,20 @@ impl Extent {
     fn patch(&self, offset: usize) -> bool {
         self.gone.store(true, Ordering::Relaxed);
         let page = offset - offset % self.page_size;
-        let usable = ProtFlags::READ | ProtFlags::WRITE;
         // A device's mapping may refuse to be split.
-        self.replace(page, self.page_size, usable) || self.replace(0, self.size, usable)
+        self.replace(page, self.page_size, USABLE, MapFlags::PRIVATE)
+            || self.replace(0, self.size, USABLE, MapFlags::PRIVATE)
     }
 
-    fn replace(&self, offset: usize, size: usize, protection: ProtFlags) -> bool {
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: both callers stay within this mapping, to which no reference exists.
+    fn replace(
+        &self,
+        offset: usize,
+        size: usize,
+        protection: ProtFlags,
+        sharing: MapFlags,
+    ) -> bool {
+        let flags = sharing | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: all callers stay within this mapping, to which no reference exists.
         unsafe { mmap_anonymous(self.pointer(offset), size, protection, flags) }.is_ok()
     }
 }

@@ -10,6 +10,8 @@ use vm_memory::{GuestAddressSpace, GuestMemoryBackend, MmapRegion};
 
 use super::access::{Unreachable, Why};
 use super::direct::Direct;
+use super::dirty::DirtyLog;
+use super::mapping::FileWindow;
 use super::process::Process;
 use crate::error::{Error, require};
 
@@ -44,6 +46,9 @@ pub enum Backing {
     /// Writable memory that this process has mapped already, and that cannot shrink.
     #[doc(hidden)]
     Mapped(Arc<MmapRegion>),
+    /// Part of a file that is mapped already, from this offset of the file.
+    #[doc(hidden)]
+    Window(FileWindow, u64),
     /// Memory that the VMM has not shared. DMA to it fails with a message that says so.
     Absent,
 }
@@ -87,6 +92,7 @@ pub(super) struct Maps {
     /// No map is remembered, so that every access takes the long way.
     forgets: bool,
     survey: Option<Survey>,
+    pub(super) log: Option<Arc<DirtyLog>>,
 }
 
 impl Maps {
@@ -151,7 +157,7 @@ impl Maps {
     pub(super) fn map(&mut self, first: u64, size: u64, backing: Backing) -> Result<(), Error> {
         let (last, touched) = self.overlapping(first, size)?;
         require(touched.is_empty(), "the range overlaps one that is mapped")?;
-        let place = match backing {
+        let mut place = match backing {
             Backing::File {
                 file,
                 offset,
@@ -165,8 +171,14 @@ impl Maps {
                 Place::Process(Process::by_file(file, address, size)?)
             }
             Backing::Mapped(region) => Place::Direct(Direct::of_mapped(region, size)?),
+            Backing::Window(window, offset) => {
+                Place::Direct(Direct::of_window(window, offset, size)?)
+            }
             Backing::Absent => Place::Absent,
         };
+        if let Place::Direct(direct) = &mut place {
+            direct.set_log(first, self.log.clone());
+        }
         let map = Map { first, last, place };
         self.maps_mut().insert(touched.start, map);
         Ok(())
@@ -179,6 +191,15 @@ impl Maps {
         require(are_whole, "the range covers only part of a map")?;
         self.maps_mut().drain(touched);
         Ok(())
+    }
+
+    pub(super) fn set_log(&mut self, log: Option<Arc<DirtyLog>>) {
+        for map in self.maps_mut() {
+            if let Place::Direct(direct) = &mut map.place {
+                direct.set_log(map.first, log.clone());
+            }
+        }
+        self.log = log;
     }
 
     pub(super) fn unmap_all(&mut self) {

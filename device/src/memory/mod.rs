@@ -2,11 +2,13 @@
 //!
 //! `space` is what the adapter calls, `transfer` moves a payload between two guests, and `tap` shows both
 //! to a recording. Below them, `maps` knows which DMA address is where, `direct` touches memory that is
-//! in our address space, `mapping` maps a client's files, and `process` reaches other processes.
+//! in our address space, `mapping` maps a client's files, `process` reaches other processes, and `dirty`
+//! logs the pages that are written.
 
 mod access;
 mod cache;
 mod direct;
+mod dirty;
 mod mapping;
 mod maps;
 mod process;
@@ -18,6 +20,8 @@ mod transfer;
 
 pub(crate) use access::{Unreachable, Why};
 pub(crate) use cache::{Intent, prefetch_value};
+pub(crate) use dirty::DirtyLog;
+pub(crate) use mapping::FileWindow;
 pub use maps::Backing;
 pub use space::Memory;
 pub(crate) use transfer::{CopyFailure, Source, Staging};

@@ -4,12 +4,14 @@
 //! has to see, take the long way.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 use vm_memory::{GuestAddressSpace, GuestMemoryBackend};
 
 use super::access::{Unreachable, Why};
 use super::cache::{Intent, prefetch_lines};
 use super::direct::{Readable, Writable};
+use super::dirty::DirtyLog;
 use super::maps::{Backing, Maps, Place};
 use super::tap::Tap;
 use crate::error::Error;
@@ -69,6 +71,11 @@ impl Memory {
 
     pub(crate) fn unmap_all(&mut self) {
         self.maps.unmap_all();
+    }
+
+    /// Starts or stops marking each write in a log.
+    pub(crate) fn set_log(&mut self, log: Option<Arc<DirtyLog>>) {
+        self.maps.set_log(log);
     }
 
     /// A range of the recent map. There is none while a recording has to see each access.
@@ -230,7 +237,13 @@ impl Memory {
                     Some(range) => range.write(&bytes[part]),
                     None => Err(direct.refusal()),
                 },
-                Place::Process(process) => process.write(offset, &bytes[part]),
+                Place::Process(process) => {
+                    let written = process.write(offset, &bytes[part.clone()]);
+                    if let Some(log) = &self.maps.log {
+                        log.mark(map.first + offset, part.len());
+                    }
+                    written
+                }
                 Place::Absent => Err(Why::Unshared),
             })
     }

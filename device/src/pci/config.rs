@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use ehca_mmio::bar0::{
-    BAR0_SIZE, BAR2_SIZE, CLASS, DEVICE_ID, MSIX_PENDING, MSIX_TABLE, MSIX_VECTORS, VENDOR_ID,
+    BAR0_SIZE, CLASS, DEVICE_ID, MSIX_PENDING, MSIX_TABLE, MSIX_VECTORS, VENDOR_ID,
 };
 
 use super::msix::Control;
@@ -44,21 +44,23 @@ const INITIATE_RESET: u64 = 1 << 15;
 /// Extended configuration space, past this, holds no capability and reads 0.
 const STORED: usize = 256;
 
-pub(crate) fn bar_size(bar: Bar) -> u64 {
+pub(super) fn bar_size(bar: Bar, pages_size: u64) -> u64 {
     match bar {
         Bar::Control => BAR0_SIZE,
-        Bar::Pages => BAR2_SIZE,
+        Bar::Pages => pages_size,
     }
 }
 
+#[derive(Clone)]
 pub(super) struct ConfigSpace {
     ids: PciIds,
+    pages_size: u64,
     bytes: [u8; STORED],
     writable: [u8; STORED],
 }
 
 impl ConfigSpace {
-    pub(super) fn new(ids: PciIds) -> Self {
+    pub(super) fn new(ids: PciIds, pages_size: u64) -> Self {
         let both_ids = u64::from(ids.device) << 16 | u64::from(ids.vendor);
         // Offset, width, value after reset, writable bits.
         let registers: [(usize, usize, u64, u64); _] = [
@@ -71,7 +73,7 @@ impl ConfigSpace {
             (BAR0, 4, 0, !(BAR0_SIZE - 1)),
             // 64-bit and prefetchable: only such a window of a bridge can lie above 4 GiB, and
             // 1 GiB seldom fits below.
-            (BAR2, 8, 0b1100, !(BAR2_SIZE - 1)),
+            (BAR2, 8, 0b1100, !(pages_size - 1)),
             (0x2c, 4, both_ids, 0), // Subsystem ids.
             (0x34, 1, MSIX as u64, 0),
             (0x3c, 1, 0, 0xff), // Interrupt line. There is no pin.
@@ -92,6 +94,7 @@ impl ConfigSpace {
         ];
         let mut space = Self {
             ids,
+            pages_size,
             bytes: [0; STORED],
             writable: [0; STORED],
         };
@@ -103,7 +106,11 @@ impl ConfigSpace {
     }
 
     pub(super) fn reset(&mut self) {
-        *self = Self::new(self.ids);
+        *self = Self::new(self.ids, self.pages_size);
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
     pub(super) fn read(&self, offset: u64, data: &mut [u8]) {
@@ -147,7 +154,7 @@ impl ConfigSpace {
             Bar::Control => self.get(BAR0, 4),
             Bar::Pages => self.get(BAR2, 8),
         };
-        let inside = bar_size(bar) - 1;
+        let inside = bar_size(bar, self.pages_size) - 1;
         (self.get(COMMAND, 2) & MEMORY_SPACE != 0).then_some(register & !inside..=register | inside)
     }
 }

@@ -37,22 +37,22 @@ pub(super) struct Control {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Entry {
+pub(super) struct Entry {
     address: U64,
     data: U32,
-    masked: U32,
+    pub(super) masked: U32,
 }
 
-type Table = [Entry; MSIX_VECTORS as usize];
+pub(super) type Table = [Entry; MSIX_VECTORS as usize];
 
 pub(super) struct Msix {
-    sink: Box<dyn MsiSink>,
-    control: Control,
-    table: Table,
-    pending: u64,
+    pub(super) sink: Box<dyn MsiSink>,
+    pub(super) control: Control,
+    pub(super) table: Table,
+    pub(super) pending: u64,
     /// Vectors that a vfio-user client listens to. It never forwards writes to the table, so these
     /// count as enabled, and stay unmasked across a reset, as under the kernel's VFIO.
-    routed: u64,
+    pub(super) routed: u64,
 }
 
 impl Msix {
@@ -128,7 +128,7 @@ impl Msix {
         }
     }
 
-    fn deliver(&mut self) {
+    pub(super) fn deliver(&mut self) {
         if self.control.all_masked {
             return;
         }

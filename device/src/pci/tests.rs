@@ -3,6 +3,7 @@ use std::sync::mpsc::{self, Receiver};
 use ehca_mmio::bar0::{MSIX_PENDING, MSIX_TABLE, features_on};
 
 use super::*;
+use crate::{Bar, Memory, Subnet};
 
 fn function(ids: PciIds) -> (PciFunction, Receiver<Msi>) {
     let (sender, messages) = mpsc::channel();

@@ -81,6 +81,10 @@ pub(crate) enum Input {
     },
     Packet(Vec<u8>),
     Strict(bool),
+    Stop {
+        adapter: usize,
+        stopped: bool,
+    },
 }
 
 /// Something that passed between an adapter and its guest because of an input.

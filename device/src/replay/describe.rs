@@ -46,6 +46,10 @@ impl fmt::Display for Input {
                 paused: true,
             } => write!(f, "adapter {adapter} pauses"),
             Self::Pause { adapter, .. } => write!(f, "adapter {adapter} resumes"),
+            Self::Stop { adapter, stopped } => {
+                let verb = if *stopped { "stops" } else { "starts" };
+                write!(f, "adapter {adapter} {verb}")
+            }
             Self::Load {
                 adapter,
                 bar,

@@ -127,6 +127,10 @@ impl Replay {
             Input::Detach { adapter } => drop(self.adapters.remove(&adapter)),
             Input::Reset { adapter } => self.adapter(adapter)?.reset(),
             Input::Pause { adapter, paused } => self.adapter(adapter)?.set_paused(paused),
+            Input::Stop { adapter, stopped } => match stopped {
+                true => self.adapter(adapter)?.stop(),
+                false => drop(self.adapter(adapter)?.start()),
+            },
             Input::Store {
                 adapter,
                 bar,

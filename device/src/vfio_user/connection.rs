@@ -18,8 +18,8 @@ use zerocopy::IntoBytes;
 
 use super::maps::MAX_MAPS;
 use super::protocol::{
-    Capabilities, Handshake, Header, MAX_DESCRIPTORS, MAX_MESSAGE, MAX_TRANSFER, Refusal, Version,
-    command, flag, split,
+    Capabilities, Handshake, Header, MAX_BULK, MAX_DESCRIPTORS, MAX_MESSAGE, MAX_TRANSFER, Refusal,
+    Version, command, flag, split,
 };
 use super::session::{Device, Session};
 use crate::lock;
@@ -91,10 +91,12 @@ impl Connection {
             }
         }
         let size = self.header.size as usize;
-        if !(HEADER..=MAX_MESSAGE).contains(&size) {
+        let is_resuming = (self.session.as_ref()).is_some_and(|it| it.migration.is_resuming());
+        let most = MAX_MESSAGE + if is_resuming { MAX_BULK } else { 0 };
+        if !(HEADER..=most).contains(&size) {
             self.start_reply();
             self.finish(Err(Refusal::invalid(format!(
-                "a message has {HEADER} to {MAX_MESSAGE} bytes, not {size}"
+                "a message has {HEADER} to {most} bytes, not {size}"
             ))));
             self.give_up()?;
         }
@@ -177,17 +179,18 @@ impl Connection {
             let reason = format!("the client speaks version {major}.{minor}, and the server 0.1");
             return Err(Refusal::new(Errno::NOTSUP, reason));
         }
-        let asked = Handshake::parse(text)?.capabilities.ehca_process_memory;
-        let challenge = asked.and_then(|_| random_word());
+        let proposed = Handshake::parse(text)?.capabilities;
+        let challenge = proposed.ehca_process_memory.and_then(|_| random_word());
         let session = Session::new(claim()?, challenge, peer(&self.socket));
         let index = session.device.function.adapter().index();
         log::info!("{}: a client has adapter {index}", self.name);
         self.session = Some(session);
 
+        // The reply may name only what the client has.
         let capabilities = Capabilities {
-            max_msg_fds: Some(MAX_DESCRIPTORS),
-            max_data_xfer_size: Some(MAX_TRANSFER),
-            max_dma_maps: Some(MAX_MAPS),
+            max_msg_fds: proposed.max_msg_fds.and(Some(MAX_DESCRIPTORS)),
+            max_data_xfer_size: proposed.max_data_xfer_size.and(Some(MAX_TRANSFER)),
+            max_dma_maps: proposed.max_dma_maps.and(Some(MAX_MAPS)),
             ehca_process_memory: challenge,
         };
         let minor = minor.min(1);

@@ -14,10 +14,15 @@ use vfio_bindings::bindings::vfio::{
 };
 
 use super::protocol::{MAP_BY_MMAP, Map, ProcessMap, Refusal, Unmap};
+use super::sharing::SharingCheck;
+use super::windows::{Place, Windows};
 use crate::lock;
 use crate::{Adapter, Backing, Error};
 
-pub(super) const MAX_MAPS: usize = 4096;
+/// The protocol's default.
+pub(super) const MAX_MAPS: usize = 65535;
+/// Once a client has so many mappings, its small maps share [`Windows`].
+const OWN_MAPPINGS: u64 = 1024;
 
 /// What maps take from the server's process.
 #[derive(Clone, Copy, Default)]
@@ -28,7 +33,7 @@ struct Usage {
 }
 
 const CLIENT_LIMIT: Usage = Usage {
-    mappings: MAX_MAPS as u64,
+    mappings: 4096,
     bytes: 4 << 40,
     descriptors: 16,
 };
@@ -67,6 +72,14 @@ impl Usage {
         })
     }
 
+    fn of_mapping(bytes: u64) -> Self {
+        Self {
+            mappings: 1,
+            bytes,
+            descriptors: 0,
+        }
+    }
+
     fn release(&mut self, cost: Self) {
         self.mappings -= cost.mappings;
         self.bytes -= cost.bytes;
@@ -74,9 +87,18 @@ impl Usage {
     }
 }
 
+struct Entry {
+    last: u64,
+    cost: Usage,
+    window: Option<Place>,
+}
+
 pub(super) struct Maps {
     adapter: Adapter,
-    costs: BTreeMap<u64, Usage>,
+    /// By first address.
+    entries: BTreeMap<u64, Entry>,
+    windows: Windows,
+    pub(super) sharing: SharingCheck,
     usage: Usage,
     /// Readable once the process that is mapped by its pid has ended, and the pid may be reused.
     pub(super) process: Option<OwnedFd>,
@@ -86,7 +108,9 @@ impl Maps {
     pub(super) fn new(adapter: Adapter) -> Self {
         Self {
             adapter,
-            costs: BTreeMap::new(),
+            entries: BTreeMap::new(),
+            windows: Windows::default(),
+            sharing: SharingCheck::default(),
             usage: Usage::default(),
             process: None,
         }
@@ -97,19 +121,40 @@ impl Maps {
             return Err(Refusal::new(Errno::NOTSUP, "unknown map flags"));
         }
         let Some(file) = file else {
+            if map.flags & MAP_BY_MMAP != 0 {
+                return Err(Refusal::invalid("the mmap flag needs a descriptor"));
+            }
             return self.insert(map.address, map.size, Backing::Absent, Usage::default());
         };
+        self.sharing.note_map(&file, map);
+        let writable = map.flags & VFIO_DMA_MAP_FLAG_WRITE != 0;
+        if self.usage.mappings >= OWN_MAPPINGS
+            && let Some(place) = self.windows.place(&file, map, writable)
+        {
+            return self.map_in_window(map, &file, place);
+        }
         let backing = Backing::File {
             file,
             offset: map.offset,
-            writable: map.flags & VFIO_DMA_MAP_FLAG_WRITE != 0,
+            writable,
         };
-        let cost = Usage {
-            mappings: 1,
-            bytes: map.size,
-            descriptors: 0,
+        self.insert(map.address, map.size, backing, Usage::of_mapping(map.size))
+    }
+
+    fn map_in_window(&mut self, map: Map, file: &File, place: Place) -> Result<(), Refusal> {
+        let is_new = !self.windows.is_open(place);
+        let cost = match is_new {
+            true => Usage::of_mapping(Windows::SIZE),
+            false => Usage::default(),
         };
-        self.insert(map.address, map.size, backing, cost)
+        let window = self.windows.find_or_map(file, place).map_err(refusal)?;
+        let backing = Backing::Window(window.clone(), map.offset);
+        self.insert(map.address, map.size, backing, cost)?;
+        self.windows.enter(place, window);
+        // Whichever map leaves the window last gives its cost back.
+        (self.entries.entry(map.address))
+            .and_modify(|entry| (entry.cost, entry.window) = (Usage::default(), Some(place)));
+        Ok(())
     }
 
     /// Maps memory through the client's own `/proc/PID/mem`, which grants only what the client has.
@@ -176,32 +221,40 @@ impl Maps {
         backing: Backing,
         cost: Usage,
     ) -> Result<(), Refusal> {
-        if self.costs.len() == MAX_MAPS {
+        let last = size
+            .checked_sub(1)
+            .and_then(|rest| address.checked_add(rest));
+        let last = last.ok_or_else(|| Refusal::invalid("the range is empty or wraps around"))?;
+        if self.overlaps(address, last) {
+            let reason = "the range overlaps one that is mapped";
+            return Err(Refusal::new(Errno::EXIST, reason));
+        }
+        if self.entries.len() == MAX_MAPS {
             let reason = format!("a client may have {MAX_MAPS} maps");
             return Err(Refusal::new(Errno::NOSPC, reason));
         }
         let usage = self.usage.plus(cost, CLIENT_LIMIT, "a client")?;
         let mut shared = lock(&PROCESS_USAGE);
         let total = shared.plus(cost, PROCESS_LIMIT, "all clients together")?;
-        self.adapter
-            .map(address, size, backing)
-            .map_err(|error| match &error {
-                Error::Map(cause) if Errno::from_io_error(cause) == Some(Errno::NOMEM) => {
-                    Refusal::new(
-                        Errno::NOMEM,
-                        "the server has reached its limit on memory (ulimit -v)",
-                    )
-                }
-                _ => Refusal::invalid(error),
-            })?;
+        self.adapter.map(address, size, backing).map_err(refusal)?;
         (self.usage, *shared) = (usage, total);
-        self.costs.insert(address, cost);
+        let window = None;
+        self.entries.insert(address, Entry { last, cost, window });
         Ok(())
+    }
+
+    fn overlaps(&self, first: u64, last: u64) -> bool {
+        (self.entries.range(..=last).next_back()).is_some_and(|(_, entry)| entry.last >= first)
     }
 
     pub(super) fn unmap(&mut self, unmap: Unmap) -> Result<(), Refusal> {
         match (unmap.flags, unmap.address, unmap.size) {
+            // The specification wants an exact match. But behind a virtual IOMMU, QEMU unmaps whole
+            // address spaces, mapped or not, as the kernel's VFIO lets it.
             (0, address, size @ 1..) => {
+                if !self.overlaps(address, address.saturating_add(size - 1)) {
+                    log::debug!("nothing is mapped in {size:#x} bytes at {address:#x}");
+                }
                 self.adapter
                     .unmap(address, size)
                     .map_err(Refusal::invalid)?;
@@ -223,7 +276,11 @@ impl Maps {
     }
 
     fn forget(&mut self, first: u64, last: u64) {
-        for (_, cost) in self.costs.extract_if(first..=last, |_, _| true) {
+        for (_, entry) in self.entries.extract_if(first..=last, |_, _| true) {
+            let cost = match entry.window.is_some_and(|place| self.windows.leave(place)) {
+                true => Usage::of_mapping(Windows::SIZE),
+                false => entry.cost,
+            };
             self.usage.release(cost);
             lock(&PROCESS_USAGE).release(cost);
         }
@@ -233,6 +290,16 @@ impl Maps {
 impl Drop for Maps {
     fn drop(&mut self) {
         self.unmap_all();
+    }
+}
+
+fn refusal(error: Error) -> Refusal {
+    match &error {
+        Error::Map(cause) if Errno::from_io_error(cause) == Some(Errno::NOMEM) => Refusal::new(
+            Errno::NOMEM,
+            "the server has reached its limit on memory (ulimit -v)",
+        ),
+        _ => Refusal::invalid(error),
     }
 }
 

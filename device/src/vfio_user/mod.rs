@@ -27,9 +27,12 @@ mod connection;
 pub mod directory;
 mod eventfd;
 mod maps;
+mod migration;
 mod protocol;
 mod server;
 mod session;
+mod sharing;
+mod windows;
 
 use std::path::{Path, PathBuf};
 

@@ -11,7 +11,9 @@ use crate::Bar;
 pub(super) const MAX_DESCRIPTORS: usize = 16;
 /// The most bytes in one region access: the whole of BAR0.
 pub(super) const MAX_TRANSFER: usize = 16 << 10;
-/// The largest message, with its header.
+/// The most bytes of saved state or of a dirty bitmap in one message: the protocol's default.
+pub(super) const MAX_BULK: usize = 1 << 20;
+/// The largest message but one of those, with its header.
 pub(super) const MAX_MESSAGE: usize = size_of::<Header>() + size_of::<Access>() + MAX_TRANSFER;
 
 pub(super) mod command {
@@ -25,6 +27,9 @@ pub(super) mod command {
     pub(crate) const REGION_READ: u16 = 9;
     pub(crate) const REGION_WRITE: u16 = 10;
     pub(crate) const DEVICE_RESET: u16 = 13;
+    pub(crate) const DEVICE_FEATURE: u16 = 16;
+    pub(crate) const MIG_DATA_READ: u16 = 17;
+    pub(crate) const MIG_DATA_WRITE: u16 = 18;
     /// Ours. Unknown unless the handshake has agreed on `ehca_process_memory`.
     pub(crate) const PROCESS_MAP: u16 = 0xe4ca;
     /// Ours: a request to RDMA CM's directory. Only the `any` socket knows it.
@@ -63,6 +68,16 @@ messages! {
     SetIrqs { argsz: u32, flags: u32, index: u32, start: u32, count: u32 }
     /// Followed by the data, in a write and in the reply to a read.
     Access { offset: u64, region: u32, count: u32 }
+    /// Followed by the feature's own data.
+    Feature { argsz: u32, flags: u32 }
+    DeviceState { state: u32, data_fd: u32 }
+    /// Followed by the ranges.
+    LoggingControl { page_size: u64, ranges: u32, reserved: u32 }
+    LoggingRange { address: u64, length: u64 }
+    /// Followed by the bitmap, in the reply.
+    LoggingReport { address: u64, length: u64, page_size: u64 }
+    /// Followed by the data, in a write and in the reply to a read.
+    MigrationData { argsz: u32, size: u32 }
     /// Maps the client's ordinary memory: through an attached `/proc/PID/mem`, or else by its pid.
     ProcessMap {
         own_address: u64,

@@ -53,7 +53,7 @@ struct Door {
 }
 
 enum Talk {
-    Device(Connection),
+    Device(Box<Connection>),
     Control(control::Connection),
 }
 
@@ -310,7 +310,7 @@ impl Server {
                 if waiting.len() >= room {
                     self.close(waiting[0]);
                 }
-                Talk::Device(connection)
+                Talk::Device(Box::new(connection))
             }
         };
         let peer = Box::new(Peer {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
-use ehca_mmio::bar0::MSIX_VECTORS;
+use ehca_mmio::bar0::{MSIX_VECTORS, r3};
 use rustix::io::Errno;
 use rustix::net::UCred;
 use vfio_bindings::bindings::vfio::{
@@ -19,11 +19,11 @@ use zerocopy::IntoBytes;
 use super::directory::{Directory, Tenant};
 use super::eventfd::Eventfd;
 use super::maps::Maps;
+use super::migration::Migration;
 use super::protocol::{
     Access, DeviceInfo, IrqInfo, MAX_TRANSFER, Refusal, RegionInfo, SetIrqs, Unmap, command, split,
 };
 use crate::lock;
-use crate::pci::bar_size;
 use crate::{Bar, Error, Memory, Msi, PciFunction, PciIds, Subnet};
 
 /// A PCI function whose interrupts go to eventfds.
@@ -83,15 +83,15 @@ impl Region {
         }
     }
 
-    fn size(self) -> u64 {
+    fn size(self, function: &PciFunction) -> u64 {
         match self {
-            Self::Bar(bar) => bar_size(bar),
+            Self::Bar(bar) => function.bar_size(bar),
             Self::Config => PciFunction::CONFIG_SIZE,
         }
     }
 
     /// The region that holds the whole of an access.
-    fn of(access: Access) -> Result<Self, Refusal> {
+    fn of(access: Access, function: &PciFunction) -> Result<Self, Refusal> {
         let Access {
             offset,
             region,
@@ -104,7 +104,7 @@ impl Region {
         }
         let end = offset.checked_add(count.into());
         Self::from_index(region)
-            .filter(|region| end.is_some_and(|end| end <= region.size()))
+            .filter(|region| end.is_some_and(|end| end <= region.size(function)))
             .ok_or_else(|| {
                 Refusal::invalid(format!(
                     "region {region} has no {count} bytes at {offset:#x}"
@@ -117,6 +117,7 @@ impl Region {
 pub(super) struct Session {
     pub(super) device: Arc<Device>,
     pub(super) maps: Maps,
+    pub(super) migration: Migration,
     /// Set if the client may map its ordinary memory.
     challenge: Option<u64>,
     peer: Option<UCred>,
@@ -127,6 +128,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.device.clear_eventfds();
         self.device.function.reset();
+        self.migration.set_log(&self.device.function, None);
     }
 }
 
@@ -134,6 +136,7 @@ impl Session {
     pub(super) fn new(device: Arc<Device>, challenge: Option<u64>, peer: Option<UCred>) -> Self {
         Self {
             maps: Maps::new(device.function.adapter().clone()),
+            migration: Migration::default(),
             tenant: device.directory.as_ref().map(Directory::admit),
             device,
             challenge,
@@ -149,6 +152,7 @@ impl Session {
         descriptors: Vec<OwnedFd>,
         out: &mut Vec<u8>,
     ) -> Result<(), Refusal> {
+        let function = &self.device.function;
         match (command, self.challenge) {
             (command::REGION_READ, _) => self.read(split(body)?.0, out),
             (command::REGION_WRITE, _) => self.write(split(body)?, out),
@@ -166,20 +170,24 @@ impl Session {
                 self.maps.unmap(unmap)
             }
             (command::DEVICE_GET_INFO, _) => device_info(split(body)?.0, out),
-            (command::DEVICE_GET_REGION_INFO, _) => region_info(split(body)?.0, out),
+            (command::DEVICE_GET_REGION_INFO, _) => region_info(function, split(body)?.0, out),
             (command::DEVICE_GET_IRQ_INFO, _) => irq_info(split(body)?.0, out),
             (command::DEVICE_SET_IRQS, _) => self.set_irqs(split(body)?, descriptors),
             (command::DEVICE_RESET, _) => {
-                self.device.function.reset();
+                function.reset();
+                self.migration.reset();
                 Ok(())
             }
+            (command::DEVICE_FEATURE, _) => self.migration.feature(function, split(body)?, out),
+            (command::MIG_DATA_READ, _) => self.migration.read(split(body)?.0, out),
+            (command::MIG_DATA_WRITE, _) => self.migration.write(split(body)?),
             (command::VERSION, _) => Err(Refusal::invalid("the version is already agreed")),
             _ => Err(Refusal::new(Errno::NOTSUP, "unknown command")),
         }
     }
 
     fn read(&self, access: Access, out: &mut Vec<u8>) -> Result<(), Refusal> {
-        let region = Region::of(access)?;
+        let region = Region::of(access, &self.device.function)?;
         out.extend(access.as_bytes());
         let start = out.len();
         out.resize(start + access.count as usize, 0);
@@ -191,14 +199,20 @@ impl Session {
         Ok(())
     }
 
-    fn write(&self, (access, data): (Access, &[u8]), out: &mut Vec<u8>) -> Result<(), Refusal> {
+    fn write(&mut self, (access, data): (Access, &[u8]), out: &mut Vec<u8>) -> Result<(), Refusal> {
         if data.len() != access.count as usize {
             return Err(Refusal::invalid(
                 "a write's count differs from its data's length",
             ));
         }
-        match Region::of(access)? {
-            Region::Bar(bar) => self.device.function.bar_write(bar, access.offset, data),
+        match Region::of(access, &self.device.function)? {
+            Region::Bar(bar) => {
+                let bytes = access.offset..access.offset + u64::from(access.count);
+                if bar == Bar::Control && bytes.contains(&r3::OFFSET) {
+                    self.maps.sharing.check(self.device.function.adapter());
+                }
+                self.device.function.bar_write(bar, access.offset, data);
+            }
             Region::Config => self.device.function.config_write(access.offset, data),
         }
         out.extend(access.as_bytes());
@@ -277,7 +291,11 @@ fn device_info(asked: DeviceInfo, out: &mut Vec<u8>) -> Result<(), Refusal> {
 }
 
 /// No region can be mapped, so none has a capability list or a descriptor.
-fn region_info(asked: RegionInfo, out: &mut Vec<u8>) -> Result<(), Refusal> {
+fn region_info(
+    function: &PciFunction,
+    asked: RegionInfo,
+    out: &mut Vec<u8>,
+) -> Result<(), Refusal> {
     if asked.index >= VFIO_PCI_NUM_REGIONS {
         return Err(Refusal::invalid("no such region"));
     }
@@ -288,7 +306,7 @@ fn region_info(asked: RegionInfo, out: &mut Vec<u8>) -> Result<(), Refusal> {
             VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE
         }),
         index: asked.index,
-        size: region.map_or(0, Region::size),
+        size: region.map_or(0, |region| region.size(function)),
         ..RegionInfo::default()
     };
     out.extend(info.as_bytes());

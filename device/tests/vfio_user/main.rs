@@ -1,6 +1,7 @@
 //! The vfio-user server and the control socket, as a library.
 
 mod control;
+mod maps;
 mod memory;
 mod protocol;
 mod raw;

@@ -111,9 +111,24 @@ fn a_bad_handshake_ends_only_that_connection() {
     let reply = raw
         .call(VERSION, b"\0\0\0\0{\"capabilities\":{\"new\":[]}}\0", &[])
         .unwrap();
-    let limits =
-        r#"{"capabilities":{"max_msg_fds":16,"max_data_xfer_size":16384,"max_dma_maps":4096}}"#;
-    assert_eq!(reply, [&[0; 4], limits.as_bytes(), &[0]].concat());
+    assert_eq!(reply, b"\0\0\0\0{\"capabilities\":{}}\0");
+}
+
+#[test]
+fn the_reply_names_only_the_capabilities_that_were_proposed() {
+    let served = serve();
+    let version =
+        |limits: &str| format!("\0\0\0\0{{\"capabilities\":{{{limits}}}}}\0").into_bytes();
+    for (proposed, agreed) in [
+        (r#""max_dma_maps":9"#, r#""max_dma_maps":65535"#),
+        (
+            r#""max_msg_fds":1,"max_data_xfer_size":1048576,"write_multiple":true"#,
+            r#""max_msg_fds":16,"max_data_xfer_size":16384"#,
+        ),
+    ] {
+        let reply = Raw::connect(&served.socket).call(VERSION, &version(proposed), &[]);
+        assert_eq!(reply, Ok(version(agreed)));
+    }
 }
 
 #[test]
@@ -135,6 +150,7 @@ fn a_bad_command_is_refused_and_framing_is_kept() {
         (MAP, map(0, 4096, u64::MAX - 4095), &[file]),
         (MAP, map(0, 4096, 0), &[eventfd]),
         (MAP, map(0, 4096, 0), &[file, file]),
+        (MAP, [words(&[32, 7]), longs(&[0, 0, 4096])].concat(), &[]),
         (UNMAP, unmap(1, 0, 4096), &[]),
         (UNMAP, unmap(2, 0, 4096), &[]),
         (REGION_INFO, words(&[32, 0, 9, 0, 0, 0, 0, 0]), &[]),

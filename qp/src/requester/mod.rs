@@ -3,6 +3,7 @@
 //! `transmit` turns requests into packets, with `small` for the commonest, `responses` retires them, and `timer` retries.
 
 mod responses;
+mod saved;
 mod small;
 mod timer;
 mod transmit;

@@ -7,6 +7,7 @@ mod answers;
 mod datagram;
 mod execute;
 mod refusal;
+mod saved;
 mod sequence;
 mod slots;
 

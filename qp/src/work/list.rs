@@ -43,8 +43,8 @@ impl Head {
 /// A copy of a scatter list. Most have one entry, which is kept apart to save a cache miss.
 #[derive(Clone, Debug)]
 pub(crate) struct ScatterList {
-    only: Option<Sge>,
-    several: Vec<Sge>,
+    pub(super) only: Option<Sge>,
+    pub(super) several: Vec<Sge>,
 }
 
 impl ScatterList {

@@ -2,6 +2,7 @@
 
 mod list;
 mod receive;
+mod saved;
 mod send;
 
 pub(crate) use receive::{NoReceive, Receive};

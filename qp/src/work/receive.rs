@@ -24,8 +24,8 @@ pub(crate) struct Receive {
     /// It has been taken from its queue, and not completed.
     pub(crate) held: bool,
     /// What is wrong with the entry last taken. It ends the queue pair, so it is never cleared.
-    fault: Option<NoReceive>,
-    max_sges: usize,
+    pub(super) fault: Option<NoReceive>,
+    pub(super) max_sges: usize,
 }
 
 impl Receive {

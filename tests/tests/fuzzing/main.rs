@@ -36,4 +36,5 @@ passes! {
     packets: 100,
     recordings: 20,
     scripts: 12,
+    snapshots: 10,
 }

@@ -17,6 +17,8 @@ use crate::caps::on_a_capped_server;
 use crate::process::{Serve, eventually};
 use crate::raw::*;
 
+/// A map that is too large to share a mapping.
+const LARGE: u64 = 65 << 20;
 const TIB: u64 = 1 << 40;
 
 fn add_map(raw: &Raw, file: &File, address: u64, size: u64) -> Result<(), i32> {
@@ -73,10 +75,11 @@ fn one_clients_maps_run_out_and_unmapping_makes_room() {
     on_a_capped_server(|serve| {
         let (raw, file) = (Raw::open(&serve.socket(2)), memfd(1 << 60));
         let add = |address, size| add_map(&raw, &file, address, size);
-        (0..4096).for_each(|page| add(page << 12, 4096).unwrap());
-        (4096..5000).for_each(|page| assert_eq!(add(page << 12, 4096), Err(ENOSPC)));
-        raw.call(UNMAP, &unmap(0, 0, 8192), &[]).unwrap();
-        let outcomes = [1, 2, 3].map(|at| add(at << 30, 4096));
+        let add_large = |index| add(index * LARGE, LARGE);
+        (0..4096).for_each(|index| add_large(index).unwrap());
+        (4096..5000).for_each(|index| assert_eq!(add_large(index), Err(ENOSPC)));
+        raw.call(UNMAP, &unmap(0, 0, 2 * LARGE), &[]).unwrap();
+        let outcomes = [5001, 5002, 5003].map(add_large);
         assert_eq!(outcomes, [Ok(()), Ok(()), Err(ENOSPC)]);
 
         raw.call(UNMAP, &unmap(2, 0, 0), &[]).unwrap();
@@ -127,7 +130,7 @@ fn the_maps_of_all_clients_run_out() {
     // The working pair has a few small ones.
     on_a_capped_server(|serve| assert_eq!(map_until_refused(serve, TIB, 4), 31));
     on_a_capped_server(|serve| {
-        assert!((32_750..32_768).contains(&map_until_refused(serve, 4096, 4096)));
+        assert!((32_750..32_768).contains(&map_until_refused(serve, LARGE, 4096)));
     });
 }
 

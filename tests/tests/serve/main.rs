@@ -1,6 +1,7 @@
 //! `ehca serve`, and `status`, `fault` and `trace` against it.
 
 mod faults;
+mod operations;
 mod process;
 
 use std::fs;
@@ -25,12 +26,13 @@ fn assert_refused(output: &Output, reason: &str) {
 }
 
 #[test]
-fn stops_cleanly_on_either_signal_and_replaces_what_a_crash_left() {
+fn stops_cleanly_on_a_signal_and_replaces_what_a_crash_left() {
     let directory = TempDir::new().unwrap();
     for (signal, code, left) in [
         (Signal::KILL, None, 4),
         (Signal::TERM, Some(0), 0),
         (Signal::INT, Some(0), 0),
+        (Signal::HUP, Some(0), 0),
     ] {
         let mut serve = Serve::start_in(directory.path(), &[]);
         let pair = serve.pair();
@@ -61,6 +63,7 @@ fn the_printed_arguments_survive_a_shell() {
         .output()
         .unwrap();
     let device: serde_json::Value = serde_json::from_slice(&echoed.stdout).unwrap();
+    assert_eq!(device["x-msg-timeout"], 600_000);
     Client::connect(device["socket"]["path"].as_str().unwrap()).unwrap();
 }
 

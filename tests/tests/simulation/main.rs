@@ -3,11 +3,12 @@
 //! `world` builds a seed's subnet, `requests` posts work and applies it to the model at once, `keys`
 //! adds fast registration, and `check` compares completions and memory with the model.
 //!
-//! `EHCA_SEEDS` is the number of seeds (200), and `EHCA_FIRST_SEED` the first (0).
+//! `EHCA_SEEDS` is the number of seeds (200, or 25 with saving), and `EHCA_FIRST_SEED` the first (0).
 
 mod check;
 mod keys;
 mod requests;
+mod saving;
 mod world;
 
 use std::num::NonZeroUsize;
@@ -38,8 +39,12 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 fn seeds() -> Range<u64> {
+    seeds_or(200)
+}
+
+fn seeds_or(count: u64) -> Range<u64> {
     let first = setting("EHCA_FIRST_SEED", 0);
-    first..first + setting("EHCA_SEEDS", 200)
+    first..first + setting("EHCA_SEEDS", count)
 }
 
 #[test]

@@ -16,7 +16,7 @@ use super::call::{
     success,
 };
 use super::regions::{allocate_region, allocate_window};
-use crate::hca::adapter::{CQ_PAGES, Hca};
+use crate::hca::adapter::Hca;
 use crate::hca::completions::Cq;
 use crate::hca::events::{Affiliation, Eq};
 use crate::hca::queue_pairs::Qp;
@@ -27,7 +27,7 @@ use crate::offer::Offer;
 const SEE_LIMITS: &str = "stay within the limits that H_QUERY_HCA gives";
 
 /// The scatter count that fills an entry of this ring.
-pub(super) fn sges_of(ring: &Ring) -> usize {
+pub(in crate::hca) fn sges_of(ring: &Ring) -> usize {
     (ring.entry_size() as usize - SGE_OFFSET) / size_of::<Sge>()
 }
 
@@ -247,7 +247,7 @@ fn allocate_cq(hca: &mut Hca, args: Args) -> Outcome {
     };
     hca.promised_pages += pages;
     hca.events.queues[eq].users += 1;
-    let page = page_address(hca, CQ_PAGES + u64::from(handle.number));
+    let page = page_address(hca, hca.offer.cq_pages() + u64::from(handle.number));
     success([
         (4, handle.into()),
         (7, slots),

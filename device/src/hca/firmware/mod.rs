@@ -18,6 +18,7 @@ use crate::fault::Faults;
 use crate::interface::Reply;
 use crate::mistake::SWAP_BYTES;
 use crate::trace::{Subject, Traced};
+pub(super) use allocate::sges_of;
 use call::{ADAPTER, Args, Outcome, Refusal, bare, ensure, find, refusal, success};
 
 impl Hca {

@@ -15,6 +15,7 @@ mod raw;
 mod recordings;
 mod scene;
 mod scripts;
+mod snapshots;
 mod work;
 
 pub use datagrams::datagrams;
@@ -24,4 +25,5 @@ pub use messages::messages;
 pub use packets::packets;
 pub use recordings::recordings;
 pub use scripts::scripts;
+pub use snapshots::snapshots;
 pub use work::entries;

@@ -42,6 +42,9 @@ pub(crate) struct Args {
     /// PCI ids, in hexadecimal [default: 1014:e4ca]
     #[arg(long, value_name = "VENDOR:DEVICE", value_parser = parse_ids)]
     pci_id: Option<PciIds>,
+    /// Make BAR2 2 MiB, which fits a hot-plug port's default window. An adapter then has 252 queue pairs
+    #[arg(long)]
+    small_bar: bool,
     /// Run with no system call filter, which lets `ehca exec --dir` programs move data faster
     #[arg(long)]
     no_seccomp: bool,
@@ -60,6 +63,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let subnet = Subnet::new();
     subnet.set_strict(args.strict);
+    if args.small_bar {
+        subnet.use_small_bar()?;
+    }
     let mut server = Server::new(&subnet)?;
     server.set_ids(args.pci_id.unwrap_or_default());
     if let Some(group) = args.group {
@@ -135,8 +141,10 @@ fn banner(directory: &Path, adapters: usize) -> anyhow::Result<String> {
     );
     for index in 0..adapters {
         let path = serde_json::to_string(&adapter_socket(directory, index).to_string_lossy())?;
-        let device =
-            format!(r#"{{"driver":"vfio-user-pci","socket":{{"type":"unix","path":{path}}}}}"#);
+        // After 5 s of silence, which is its default, QEMU gives the device up for good.
+        let device = format!(
+            r#"{{"driver":"vfio-user-pci","x-msg-timeout":600000,"socket":{{"type":"unix","path":{path}}}}}"#
+        );
         writeln!(text, "  -device '{}'", device.replace('\'', r"'\''"))?;
     }
     Ok(text)
