@@ -11,7 +11,6 @@ if [[ ! -e /usr/share/doc/rdma-core/tests/run_tests.py ]]; then
     export RDMA_CORE_TESTS=$scratch/usr/share/doc/rdma-core/tests
 fi
 
-shellcheck tools/verbs/benchmark.sh
 cargo test --workspace --lib -- --ignored abi::layout_test
 
 # The guests have a check of their own, and `current` needs programs that Debian does not have.

@@ -1,7 +1,9 @@
 //! `ehca bench`: each figure beside its baseline, in the same run.
 
 mod instructions;
+mod perftest;
 mod recorded;
+mod relay;
 mod rig;
 mod rows;
 mod scaling;
@@ -23,7 +25,8 @@ const SAMPLES: usize = 9;
 /// Measure the emulator beside memcpy and UCX
 ///
 /// Each figure is the median of nine samples that alternate with its baseline's. The ratio is ours
-/// divided by the baseline. The data that each sample moved is checked.
+/// divided by the baseline. The data that each sample moved is checked, except by perftest in the
+/// `host_*` rows.
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  ehca bench\n  ehca bench write_1m many_qps --json\n  ehca bench --sweep"

@@ -22,6 +22,13 @@ pub(super) fn two_cpus() -> [usize; 2] {
     [allowed().min(), allowed().max()].map(Option::unwrap_or_default)
 }
 
+/// The same two, for processes that the scheduler places.
+pub(super) fn both_cpus() -> CpuSet {
+    let mut both = CpuSet::new();
+    two_cpus().into_iter().for_each(|cpu| both.set(cpu));
+    both
+}
+
 /// This thread and a server stay on a CPU each until this is dropped.
 struct Pinned;
 

@@ -10,7 +10,9 @@ use ehca_driver::{Bench, Paging};
 use serde::Serialize;
 
 use super::instructions;
+use super::perftest;
 use super::recorded;
+use super::relay;
 use super::rig::Rig;
 use super::sum;
 use super::ucx::{self, Test};
@@ -126,6 +128,23 @@ pub(super) fn table() -> Vec<Benchmark> {
             let ours = Contest::alone(move |length| ping_pong.one_way_microseconds(length));
             Ok(ours.against_ucx(Test::Latency(2)))
         }),
+        row("host_write_1m", ["GB/s", UCX], AtLeast(0.8), || {
+            let test = Test::Bandwidth(MEBIBYTE);
+            Ok(on_the_host(test, |ours| ours.against_ucx(test)))
+        }),
+        row("host_rate_64", ["M/s", UCX], AtLeast(0.15), || {
+            let test = Test::Rate(64);
+            Ok(on_the_host(test, |ours| ours.against_ucx(test)))
+        }),
+        row(
+            "host_latency_2",
+            ["us", "relayed word"],
+            AtMost(1.5),
+            || {
+                let beside = |ours: Contest| ours.against(relay::one_way_microseconds);
+                Ok(on_the_host(Test::Latency(2), beside))
+            },
+        ),
         row("many_qps", ["M/s", "no idle QPs"], AtLeast(0.9), || {
             let ours = Contest::alone(rate(Rig::local()?, 1, 16_000)?);
             Ok(ours.against(rate(Rig::local()?, 1, 0)?))
@@ -202,6 +221,16 @@ fn beside_memcpy(rig: Rig, verb: Verb, size: usize, paging: Paging) -> Result<Co
     let same = Rc::clone(&bulk);
     let ours = Contest::alone(move |length| Ok(size as f64 / bulk.nanoseconds(verb, 1, length)?));
     Ok(ours.against(move |length| Ok(size as f64 / same.memcpy_nanoseconds(verb, length)?)))
+}
+
+fn on_the_host(test: Test, beside: impl FnOnce(Contest) -> Contest) -> Contest {
+    match perftest::is_installed() {
+        true => beside(Contest::alone(perftest::sampler(test))),
+        false => Contest {
+            note: Some("not measured: install perftest"),
+            ..Contest::alone(|_| Ok(f64::NAN))
+        },
+    }
 }
 
 fn rate(rig: Rig, active: usize, idle: usize) -> Result<Sampler> {
