@@ -15,9 +15,6 @@ use crate::error::{Error, Result};
 use crate::shield::{Shield, shielded};
 use crate::{joining, lock, logger};
 
-/// Each has an event queue of its own. One thread reads them all.
-pub(crate) const COMPLETION_VECTORS: u8 = 8;
-
 /// Null, or an adapter that is never freed. It is no lock, which `fork` could copy while held.
 static CURRENT: AtomicPtr<Adapter> = AtomicPtr::new(std::ptr::null_mut());
 
@@ -66,9 +63,7 @@ impl Adapter {
 
     fn connect() -> Result<Self> {
         let link = Arc::new(SocketLink::from(joining::connect()?));
-        let options = Options::default()
-            .qp1_receives(crate::rdma_cm::Slot::QP1_RECEIVES)
-            .completion_vectors(COMPLETION_VECTORS);
+        let options = Options::default().qp1_receives(crate::rdma_cm::Slot::QP1_RECEIVES);
         let driver = ehca_driver::Context::open_shared(link.clone(), options)?;
         Ok(Self {
             limits: driver.query_adapter()?,

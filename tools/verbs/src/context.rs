@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, Weak};
 use ehca_driver::Event;
 
 use crate::abi::*;
-use crate::adapter::{Adapter, COMPLETION_VECTORS};
+use crate::adapter::Adapter;
+use crate::cq::COMPLETION_VECTORS;
 use crate::device::{self, Device};
 use crate::error::{Result, or_minus_one, or_null};
 use crate::handle::{Key, Object};

@@ -70,7 +70,7 @@ void drafted_requests_are_posted_all_or_none(void)
 	draft_send(qp, 3, 1 << 20);
 	CHECK(ibv_wr_complete(qp) == EINVAL);
 	ibv_wr_start(qp);
-	ibv_wr_local_inv(qp, 0);
+	ibv_wr_send_tso(qp, a.buffer, 8, 1);
 	CHECK(ibv_wr_complete(qp) == EOPNOTSUPP);
 	ibv_wr_start(qp);
 	draft_send(qp, 4, 8);
