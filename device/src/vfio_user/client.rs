@@ -62,6 +62,16 @@ impl Exchange {
         }
     }
 
+    /// Gives the access that covers the mailbox.
+    fn push_hypercall(&mut self, opcode: Opcode, args: [u64; 9]) -> io::Result<Access> {
+        let mut mailbox = [U64::new(opcode.0); 10];
+        mailbox[..9].copy_from_slice(&args.map(U64::new));
+        let access = access(Bar::Control, r4::OFFSET, size_of_val(&mailbox))?;
+        let (fixed, data) = (access.as_bytes(), mailbox.as_bytes());
+        self.push(command::REGION_WRITE, flag::NO_REPLY, fixed, data);
+        Ok(access)
+    }
+
     /// Sends all that has been pushed.
     fn send(&mut self, socket: &UnixStream, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
@@ -165,6 +175,10 @@ impl Client {
         descriptors: &[BorrowedFd<'_>],
     ) -> io::Result<Vec<u8>> {
         let mut exchange = lock(&self.exchange);
+        if !descriptors.is_empty() {
+            // They belong to the first message that is sent with them.
+            exchange.send(&self.socket, &[])?;
+        }
         exchange.push(command, 0, fixed, data);
         exchange.send(&self.socket, descriptors)?;
         exchange.receive(&self.socket)
@@ -188,18 +202,10 @@ impl Client {
 
     /// Makes a hypercall through BAR0's mailbox, in one round trip. `args` are r4 to r12.
     pub fn hypercall(&self, opcode: Opcode, args: [u64; 9]) -> io::Result<Reply> {
-        let mut mailbox = [U64::new(opcode.0); 10];
-        mailbox[..9].copy_from_slice(&args.map(U64::new));
-        let access = access(Bar::Control, r4::OFFSET, size_of_val(&mailbox))?;
-        let access = access.as_bytes();
+        let mut mailbox = [U64::ZERO; 10];
         let mut exchange = lock(&self.exchange);
-        exchange.push(
-            command::REGION_WRITE,
-            flag::NO_REPLY,
-            access,
-            mailbox.as_bytes(),
-        );
-        exchange.push(command::REGION_READ, 0, access, &[]);
+        let access = exchange.push_hypercall(opcode, args)?;
+        exchange.push(command::REGION_READ, 0, access.as_bytes(), &[]);
         exchange.send(&self.socket, &[])?;
         copy_data(&exchange.receive(&self.socket)?, mailbox.as_mut_bytes())?;
         let [outputs @ .., code] = mailbox.map(U64::get);
@@ -207,6 +213,12 @@ impl Client {
             code: ReturnCode(code.cast_signed()),
             outputs,
         })
+    }
+
+    /// Has a hypercall go out in front of the next command, with no reply.
+    #[doc(hidden)]
+    pub fn queue_hypercall(&self, opcode: Opcode, args: [u64; 9]) -> io::Result<()> {
+        lock(&self.exchange).push_hypercall(opcode, args).map(drop)
     }
 
     /// Lets the adapter read and write `size` bytes of `file`, from `offset`, at DMA address `address`.

@@ -112,6 +112,7 @@ impl Context {
         let offered = Features::from_bits_truncate(link.load(Bar::Control, features::OFFSET)?);
         let features = options.features & offered;
         link.store(Bar::Control, features_on::OFFSET, features.bits())?;
+        firmware.features.get_or_init(|| features);
         let mut context = Self {
             qp1s: Arc::default(),
             shared: Arc::new(Shared {

@@ -1,6 +1,6 @@
 //! Hypercalls, the resources that they make, and register pages.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ehca_device::Bar;
 use ehca_mmio::hypercall::{Opcode, PageSize, QueueType, ReturnCode, rpages_controls};
@@ -9,7 +9,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::dma::{PAGE, Pool, RawDma};
 use crate::error::require;
-use crate::{Error, Link, Page, Result, lock};
+use crate::{Error, Features, Link, Page, Result, lock};
+
+/// A list of page addresses fills at most one page.
+const PAGES_PER_LIST: usize = PAGE / size_of::<u64>();
 
 /// r4 to r12 after a hypercall.
 pub(crate) struct Outputs([u64; 9]);
@@ -25,7 +28,10 @@ pub(crate) struct Firmware {
     pub(crate) link: Arc<dyn Link>,
     pub(crate) handle: u64,
     pool: Arc<Pool>,
-    mailbox: Mutex<()>,
+    /// The extensions in use, once they have been chosen.
+    pub(crate) features: OnceLock<Features>,
+    /// It holds the page lists of queued hypercalls, until a later one has been answered.
+    mailbox: Mutex<Vec<RawDma>>,
     control_block: Mutex<RawDma>,
 }
 
@@ -37,6 +43,7 @@ impl Firmware {
         Ok(Arc::new(Self {
             handle: link.load(Bar::Control, bar0::adapter_handle::OFFSET)?,
             control_block: Mutex::new(pool.allocate(&*link, PAGE)?),
+            features: OnceLock::new(),
             mailbox: Mutex::default(),
             link,
             pool,
@@ -48,16 +55,22 @@ impl Firmware {
     }
 
     pub(crate) fn raw(&self, opcode: Opcode, args: [u64; 9]) -> Result<(ReturnCode, [u64; 9])> {
-        let _turn = lock(&self.mailbox);
-        Ok(self.link.hypercall(opcode, args)?)
+        let mut lists = lock(&self.mailbox);
+        let reply = self.link.hypercall(opcode, args)?;
+        lists.clear();
+        Ok(reply)
+    }
+
+    fn registers(&self, from_r5: &[u64]) -> [u64; 9] {
+        let mut registers = [0; 9];
+        registers[0] = self.handle;
+        registers[1..=from_r5.len()].copy_from_slice(from_r5);
+        registers
     }
 
     /// `args` start at r5.
     pub(crate) fn call(&self, opcode: Opcode, args: &[u64]) -> Result<Outputs> {
-        let mut registers = [0; 9];
-        registers[0] = self.handle;
-        registers[1..=args.len()].copy_from_slice(args);
-        match self.raw(opcode, registers)? {
+        match self.raw(opcode, self.registers(args))? {
             (ReturnCode::H_SUCCESS, outputs) => Ok(Outputs(outputs)),
             (ReturnCode::H_PAGE_REGISTERED, outputs) if opcode == Opcode::H_REGISTER_RPAGES => {
                 Ok(Outputs(outputs))
@@ -129,19 +142,69 @@ impl Resource {
         address: u64,
         count: usize,
     ) -> Result<()> {
+        let args = self.page_arguments(queue, size, address, count);
+        (self.firmware.call(Opcode::H_REGISTER_RPAGES, &args)).map(drop)
+    }
+
+    fn page_arguments(
+        &self,
+        queue: QueueType,
+        size: PageSize,
+        address: u64,
+        count: usize,
+    ) -> [u64; 4] {
         let controls = rpages_controls::PAGE_SIZE.put(size.0.into())
             | rpages_controls::QUEUE_TYPE.put(queue.0.into());
-        let args = [controls, self.handle, address, count as u64];
-        (self.firmware.call(Opcode::H_REGISTER_RPAGES, &args)).map(drop)
+        [controls, self.handle, address, count as u64]
     }
 
     /// Allocates and registers a ring or a shadow.
     pub(crate) fn supply(&self, queue: QueueType, length: usize) -> Result<RawDma> {
-        let memory = self.firmware.allocate(length)?;
-        for page in memory.pages() {
-            self.register(queue, PageSize::SIZE_4K, page, 1)?;
+        self.supply_then(queue, length, false)
+    }
+
+    /// The same for a ring. If a shadow follows, nothing waits for the adapter, which refuses the shadow
+    /// unless it has taken every page.
+    pub(crate) fn supply_then(
+        &self,
+        queue: QueueType,
+        length: usize,
+        shadow_follows: bool,
+    ) -> Result<RawDma> {
+        let firmware = &self.firmware;
+        let memory = firmware.allocate(length)?;
+        let has_lists =
+            (firmware.features.get()).is_some_and(|it| it.contains(Features::DIRECT_REGIONS));
+        let pages: Vec<_> = memory.pages().collect();
+        let mut calls = pages.chunks(if has_lists { PAGES_PER_LIST } else { 1 });
+        while let Some(pages) = calls.next() {
+            let list = (pages.len() > 1)
+                .then(|| firmware.allocate(PAGE))
+                .transpose()?;
+            if let Some(list) = &list {
+                (pages.iter().enumerate()).for_each(|(at, page)| list.put(8 * at, &page.to_be()));
+            }
+            let address = list.as_ref().map_or(pages[0], |list| list.address(0));
+            if has_lists && (shadow_follows || calls.len() > 0) {
+                self.queue_pages(
+                    self.page_arguments(queue, PageSize::SIZE_4K, address, pages.len()),
+                    list,
+                )?;
+            } else {
+                self.register(queue, PageSize::SIZE_4K, address, pages.len())?;
+            }
         }
         Ok(memory)
+    }
+
+    fn queue_pages(&self, args: [u64; 4], list: Option<RawDma>) -> Result<()> {
+        let (firmware, opcode) = (&self.firmware, Opcode::H_REGISTER_RPAGES);
+        let mut lists = lock(&firmware.mailbox);
+        lists.extend(list);
+        match (firmware.link).queue_hypercall(opcode, firmware.registers(&args))? {
+            None | Some(ReturnCode::H_SUCCESS | ReturnCode::H_PAGE_REGISTERED) => Ok(()),
+            Some(code) => Err(Error::Hypercall { opcode, code }),
+        }
     }
 }
 

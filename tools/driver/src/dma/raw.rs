@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 
+use rustix::mm::{Advice, madvise};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::racy;
@@ -15,6 +16,8 @@ pub(crate) const PAGE: usize = ehca_mmio::PAGE_SIZE as usize;
 const SMALLEST: usize = 64;
 /// Anything larger gets memory of its own, which goes back to the link when dropped.
 const LARGEST_POOLED: usize = 8 << 20;
+/// A smaller block is cheaper to clear than to give back.
+const SMALLEST_DISCARDED: usize = 16 << 10;
 const SMALLEST_CHUNK: usize = 256 << 10;
 
 /// Where the adapter sees the bytes of a [`DmaMemory`].
@@ -32,6 +35,8 @@ pub struct DmaMemory {
     start: NonNull<u8>,
     length: usize,
     addresses: DmaAddresses,
+    /// It is a shared mapping of an anonymous file, whose pages can be given back.
+    is_memfd: bool,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -56,7 +61,15 @@ impl DmaMemory {
             start,
             length,
             addresses,
+            is_memfd: false,
             _owner: Box::new(owner),
+        }
+    }
+
+    pub(crate) fn in_memfd(self) -> Self {
+        Self {
+            is_memfd: true,
+            ..self
         }
     }
 }
@@ -254,13 +267,24 @@ impl RawDma {
         assert!(fits, "access beyond the end of DMA memory");
         self.start.as_ptr().wrapping_add(offset)
     }
+
+    /// Zeroes the block by giving its pages back, where clearing would first make them all resident.
+    fn discard(&self) -> bool {
+        let size = block_size(self.length);
+        self.block.memory.is_memfd
+            && size >= SMALLEST_DISCARDED.max(rustix::param::page_size())
+            // SAFETY: the range is this block, in whole pages. A start within a page is refused.
+            && unsafe { madvise(self.start.as_ptr().cast(), size, Advice::LinuxRemove) }.is_ok()
+    }
 }
 
 impl Drop for RawDma {
     fn drop(&mut self) {
         // Memory that the adapter may still read is not even cleared.
         if self.length <= LARGEST_POOLED && !lock(&self.pool.0).reuse_is_unsafe {
-            self.fill(0);
+            if !self.discard() {
+                self.fill(0);
+            }
             let free = &mut lock(&self.pool.0).free;
             free[block_size(self.length).ilog2() as usize].push(self.block.clone());
         }

@@ -59,7 +59,7 @@ impl Memfds {
         map(address, size, &file, &mapping)?;
         let owner = (OnDrop(move || unmap(address, size)), mapping);
         // SAFETY: the mapping is fresh, page-aligned and sealed at this length, and `owner` holds it.
-        Ok(unsafe { DmaMemory::new(start, length, DmaAddresses::Run(address), owner) })
+        Ok(unsafe { DmaMemory::new(start, length, DmaAddresses::Run(address), owner) }.in_memfd())
     }
 }
 

@@ -54,6 +54,12 @@ pub trait Link: Send + Sync + 'static {
         Ok((code, outputs))
     }
 
+    /// Makes a hypercall before the next one, and gives its code only if that costs no round trip.
+    #[doc(hidden)]
+    fn queue_hypercall(&self, opcode: Opcode, args: [u64; 9]) -> io::Result<Option<ReturnCode>> {
+        Ok(Some(self.hypercall(opcode, args)?.0))
+    }
+
     /// Lets the adapter reach this process's ordinary memory, and gives the DMA address of the
     /// process's address 0. After one success the driver does not call it again.
     ///

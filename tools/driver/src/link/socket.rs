@@ -78,6 +78,10 @@ impl Link for SocketLink {
         Ok((reply.code, reply.outputs))
     }
 
+    fn queue_hypercall(&self, opcode: Opcode, args: [u64; 9]) -> io::Result<Option<ReturnCode>> {
+        self.client.queue_hypercall(opcode, args).map(|()| None)
+    }
+
     fn map_process(&self) -> io::Result<u64> {
         // SAFETY: `Link::expose_process` has the same contract. A direct call is deprecated for lacking it.
         unsafe { self.client.expose_process(PROCESS_BASE, PROCESS_SIZE, 0) }?;

@@ -87,8 +87,10 @@ impl Queues {
         let token = context.shared.events.new_token();
         let (resource, outputs) =
             (context.firmware()).create(Opcode::H_ALLOC_RESOURCE, &request.args(pd, token)?)?;
+        let has_shadow = context.has(Features::SHADOW_DOORBELLS);
         let ring = |queue, wqes: Field, sges: Field, pages: Field| {
-            let ring = resource.supply(queue, pages.get(outputs.r(8)) as usize * PAGE)?;
+            let length = pages.get(outputs.r(8)) as usize * PAGE;
+            let ring = resource.supply_then(queue, length, has_shadow)?;
             let (sges, wqes) = (sges.get(outputs.r(7)), wqes.get(outputs.r(6)));
             Ok::<_, Error>(WorkQueue::new(ring, sges, wqes))
         };
@@ -110,7 +112,7 @@ impl Queues {
             )
         });
         let receive = receive.transpose()?;
-        let shadow = (context.has(Features::SHADOW_DOORBELLS))
+        let shadow = has_shadow
             .then(|| resource.supply(QueueType::SHADOW, size_of::<QpShadow>()))
             .transpose()?;
 

@@ -23,6 +23,12 @@ impl Qp {
         }
         match change.state() {
             Some(QpState::RESET) => self.reset(&change)?,
+            // IBM's driver makes two calls, and so does ours as long as it stands in for that one.
+            Some(QpState::INIT) if !self.context().features().is_empty() => {
+                change.mask |= QpMask::QP_ENABLE;
+                change.block.qp_enable.set(1);
+                self.queues.modify(&change)?;
+            }
             Some(QpState::INIT) => {
                 self.queues.modify(&change)?;
                 self.queues.enable()?;

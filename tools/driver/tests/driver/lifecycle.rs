@@ -236,12 +236,13 @@ fn a_failed_hypercall_leaks_nothing() -> Result<()> {
         opcode: Some(opcode.0),
         code: code.0,
     };
-    subnet.inject(Fault::new(action).nth(6)).unwrap();
-    let error =
-        a.pd.create_qp(&a.cq, &a.cq, &QpOptions::default())
-            .err()
-            .unwrap();
-    assert_eq!(error.to_string(), "H_REGISTER_RPAGES failed with H_NO_MEM");
-    assert_eq!(a.context.query_adapter()?, before);
+    // The two rings, and then the shadow.
+    for call in 1..=3 {
+        subnet.inject(Fault::new(action).nth(call)).unwrap();
+        let created = a.pd.create_qp(&a.cq, &a.cq, &QpOptions::default());
+        let error = created.err().unwrap();
+        assert_eq!(error.to_string(), "H_REGISTER_RPAGES failed with H_NO_MEM");
+        assert_eq!(a.context.query_adapter()?, before);
+    }
     Ok(())
 }

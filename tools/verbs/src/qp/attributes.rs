@@ -7,7 +7,7 @@ use ehca_driver::{MigrationState, Modify, Mtu, QpState};
 
 use super::{Drain, Qp, transitions, values};
 use crate::abi::*;
-use crate::error::{errno, require};
+use crate::error::{Result, errno, require};
 use crate::lock;
 use crate::memory::{access_flags, rights};
 
@@ -66,31 +66,59 @@ extern "C" fn ibv_modify_qp(qp: &Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
     errno("ibv_modify_qp", || {
         qp.require_usable()?;
         let mut drain = lock(&qp.drain);
-        let limits = &qp.context.adapter.limits;
-        let own_port = || Ok(qp.driver.query()?.port);
-        let (mask, port) = values::check_as_uverbs(attr, mask, own_port, limits)?;
-        let has = |bit| mask & bit != 0;
-        let from = verbs_state(qp.driver.state()?);
-        let to = if has(IBV_QP_STATE) {
-            attr.qp_state
-        } else {
-            from
+        let mut setup = lock(&qp.setup);
+        let last = setup.state;
+        let is_next = mask & IBV_QP_STATE != 0 && attr.qp_state == last + 1;
+        // On the way to RTS, only an error moves the state, and the adapter then refuses the change.
+        let guess = (last, setup.port);
+        let guessed = (is_next && last < IBV_QPS_RTS).then(|| modify(qp, attr, mask, guess));
+        let (from, to) = match guessed {
+            Some(Ok(states)) => states,
+            refusal => {
+                let now = qp.driver.query()?;
+                let real = (verbs_state(now.state), now.port);
+                (refusal.filter(|_| real == guess))
+                    .unwrap_or_else(|| modify(qp, attr, mask, real))?
+            }
         };
-        transitions::check(qp.driver.transport(), from, to, mask)?;
-        let as_assumed = !has(IBV_QP_CUR_STATE) || attr.cur_qp_state == from;
-        require(as_assumed, "cur_qp_state is not the current state")?;
-        values::check_ranges(attr, mask, limits)?;
-        (qp.driver).modify(&change(attr, mask, port, STATES[to as usize]))?;
+        setup.state = to;
+        if mask & IBV_QP_PORT != 0 {
+            setup.port = attr.port_num;
+        }
         if from != to {
             *drain = Drain {
                 under_way: to == IBV_QPS_SQD,
-                to_be_reported: has(IBV_QP_EN_SQD_ASYNC_NOTIFY) && attr.en_sqd_async_notify != 0,
+                to_be_reported: mask & IBV_QP_EN_SQD_ASYNC_NOTIFY != 0
+                    && attr.en_sqd_async_notify != 0,
             };
         }
         // SAFETY: `drain` keeps out the other writer.
         unsafe { (*qp.public()).known.qp_base.state = to };
         Ok(())
     })
+}
+
+/// Changes a queue pair that is in state `from` and on `own_port`. Gives its states before and after.
+fn modify(
+    qp: &Qp,
+    attr: &ibv_qp_attr,
+    mask: u32,
+    (from, own_port): (u32, u8),
+) -> Result<(u32, u32)> {
+    let limits = &qp.context.adapter.limits;
+    let (mask, port) = values::check_as_uverbs(attr, mask, own_port, limits)?;
+    let has = |bit| mask & bit != 0;
+    let to = if has(IBV_QP_STATE) {
+        attr.qp_state
+    } else {
+        from
+    };
+    transitions::check(qp.driver.transport(), from, to, mask)?;
+    let as_assumed = !has(IBV_QP_CUR_STATE) || attr.cur_qp_state == from;
+    require(as_assumed, "cur_qp_state is not the current state")?;
+    values::check_ranges(attr, mask, limits)?;
+    (qp.driver).modify(&change(attr, mask, port, STATES[to as usize]))?;
+    Ok((from, to))
 }
 
 /// It fills everything, whatever the mask.

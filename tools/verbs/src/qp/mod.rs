@@ -34,11 +34,19 @@ pub(crate) struct Pair {
     draft: Option<Mutex<builder::Draft>>,
     /// Held throughout a change of state, so that the change's own events wait for it.
     drain: Mutex<Drain>,
+    setup: Mutex<Setup>,
     groups: Mutex<Vec<(Gid, u16)>>,
     send_cq: Arc<Cq>,
     receive_cq: Arc<Cq>,
     srq: Option<Arc<Srq>>,
     _pd: Arc<Pd>,
+}
+
+/// What the program last set, which saves asking the adapter while it connects.
+#[derive(Default)]
+struct Setup {
+    state: u32,
+    port: u8,
 }
 
 #[derive(Default)]
@@ -155,6 +163,7 @@ fn create(pd: &Pd, init: &mut ibv_qp_init_attr, operations: Option<u64>) -> Resu
         signal_all: init.sq_sig_all != 0,
         draft: operations.map(|_| Mutex::default()),
         drain: Mutex::default(),
+        setup: Mutex::default(),
         groups: Mutex::default(),
         send_cq,
         receive_cq,

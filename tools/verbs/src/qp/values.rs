@@ -15,7 +15,7 @@ const CONTROLLED_QKEY: u32 = 1 << 31;
 pub(super) fn check_as_uverbs(
     attr: &ibv_qp_attr,
     mask: u32,
-    port: impl FnOnce() -> Result<u8>,
+    port: u8,
     limits: &HcaBlock,
 ) -> Result<(u32, u8)> {
     let has = |bit| mask & bit != 0;
@@ -30,7 +30,7 @@ pub(super) fn check_as_uverbs(
         attr.ah_attr.check("ah_attr.", limits)?;
         let rule = "ah_attr.port_num is not the queue pair's port";
         if has(IBV_QP_STATE) && attr.qp_state == IBV_QPS_RTR {
-            require(named == port()?, rule)?;
+            require(named == port, rule)?;
         } else {
             require(!has(IBV_QP_PORT) || named == attr.port_num, rule)?;
             completed = (mask | IBV_QP_PORT, named);
