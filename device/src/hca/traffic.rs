@@ -2,7 +2,8 @@
 
 use ehca_mmio::bar0::quirks::SOLICIT_ALL;
 use ehca_mmio::control::QpState;
-use ehca_qp::{Batch, Burst, Discard, Header, Limit, Progress, Service};
+use ehca_mmio::query::ErrorCause;
+use ehca_qp::{Batch, Body, Burst, Discard, Header, Limit, Progress, Service};
 
 use super::adapter::Hca;
 use super::quirks;
@@ -158,9 +159,18 @@ impl Hca {
 
     fn receive_on(&mut self, number: u32, delivery: &Delivery, port: u8) -> Receipt {
         let Delivery { header, bursts, .. } = *delivery;
+        // Reads must each see memory no older than the one before, so responses share no system call.
+        let is_batch = bursts.len() > 1 && matches!(bursts[0].body, Body::Request(_));
+        if is_batch {
+            self.memory.begin_batch();
+        }
         let (received, unreadable) = self.with_transport_and_source(number, |transport, host| {
             transport.receive((header, bursts), &delivery.source, port, host)
         });
+        if is_batch && let Some(failure) = self.memory.end_batch() {
+            self.monitor.report_dma(number, failure);
+            self.fail_on_error(number, Err(ErrorCause::DMA));
+        }
         let packets = received.packets;
         self.monitor.counters.packets_received += u64::from(packets);
         if let Some(discard) = received.discard {

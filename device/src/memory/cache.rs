@@ -1,6 +1,6 @@
 //! Hints that overlap cache misses. They change no result.
 
-pub(super) const CACHE_LINE: usize = 64;
+const CACHE_LINE: usize = 64;
 
 /// What a cache line is fetched for.
 #[derive(Clone, Copy)]
@@ -37,4 +37,13 @@ pub(super) fn prefetch_lines(address: usize, lines: usize, intent: Intent) {
 pub(crate) fn prefetch_value<T>(value: &T) {
     let lines = size_of::<T>().div_ceil(CACHE_LINE) + 1;
     prefetch_lines(std::ptr::from_ref(value).addr(), lines, Intent::Read);
+}
+
+/// Part of `room` that lies in its cache lines as `address` does, since the kernel then copies faster.
+pub(super) fn room_like(room: &mut Vec<u8>, address: u64, length: usize) -> &mut [u8] {
+    if room.len() < length + CACHE_LINE {
+        room.resize(length + CACHE_LINE, 0);
+    }
+    let start = (address as usize).wrapping_sub(room.as_ptr().addr()) % CACHE_LINE;
+    &mut room[start..][..length]
 }

@@ -91,6 +91,8 @@ pub(super) struct Maps {
     recent_bias: Cell<usize>,
     /// No map is remembered, so that every access takes the long way.
     forgets: bool,
+    /// The same, while writes are held back that no other may pass.
+    is_holding: Cell<bool>,
     survey: Option<Survey>,
     pub(super) log: Option<Arc<DirtyLog>>,
 }
@@ -130,6 +132,11 @@ impl Maps {
 
     pub(super) fn set_forgets(&mut self, forgets: bool) {
         (self.forgets, self.recent) = (forgets, AtomicPtr::default());
+    }
+
+    pub(super) fn set_holding(&self, is_holding: bool) {
+        self.is_holding.set(is_holding);
+        self.recent.store(std::ptr::null_mut(), Ordering::Relaxed);
     }
 
     pub(super) fn refresh(&mut self) {
@@ -214,7 +221,8 @@ impl Maps {
         let index = self.maps.partition_point(|map| map.last < address);
         let map = self.maps.get(index).filter(|map| map.first <= address);
         let map = map.ok_or(Why::Unmapped.at(address))?;
-        if let (Place::Direct(direct), false) = (&map.place, self.forgets) {
+        if let (Place::Direct(direct), false) = (&map.place, self.forgets || self.is_holding.get())
+        {
             (self.recent).store(std::ptr::from_ref(direct).cast_mut(), Ordering::Relaxed);
             self.recent_first.set(map.first);
             (self.recent_bias).set(direct.host_address().wrapping_sub(map.first as usize));
@@ -235,6 +243,23 @@ impl Maps {
     #[inline]
     pub(super) fn guess_host_address(&self, address: u64) -> usize {
         (address as usize).wrapping_add(self.recent_bias.get())
+    }
+
+    pub(super) fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Unreachable> {
+        self.walk(address, bytes.len(), |map, offset, part| match &map.place {
+            Place::Direct(direct) => match direct.writable(offset, part.len()) {
+                Some(range) => range.write(&bytes[part]),
+                None => Err(direct.refusal()),
+            },
+            Place::Process(process) => {
+                let written = process.write(offset, &bytes[part.clone()]);
+                if let Some(log) = &self.log {
+                    log.mark(map.first + offset, part.len());
+                }
+                written
+            }
+            Place::Absent => Err(Why::Unshared),
+        })
     }
 
     /// Visits each map of a range, with the offset in the map and the part of the range.

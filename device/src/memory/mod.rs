@@ -3,14 +3,16 @@
 //! `space` is what the adapter calls, `transfer` moves a payload between two guests, and `tap` shows both
 //! to a recording. Below them, `maps` knows which DMA address is where, `direct` touches memory that is
 //! in our address space, `mapping` maps a client's files, `process` reaches other processes, and `dirty`
-//! logs the pages that are written.
+//! logs the pages that are written. `held` and `partner` make short and long copies between processes cheaper.
 
 mod access;
 mod cache;
 mod direct;
 mod dirty;
+mod held;
 mod mapping;
 mod maps;
+mod partner;
 mod process;
 mod space;
 pub(crate) mod tap;

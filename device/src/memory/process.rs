@@ -15,6 +15,7 @@ pub(super) struct Process {
     /// It goes on working when the process changes user or ends its main thread.
     file: Option<File>,
     start: u64,
+    is_own: bool,
 }
 
 fn vector(address: u64, length: usize) -> libc::iovec {
@@ -61,7 +62,13 @@ impl Process {
             start.checked_add(size).is_some(),
             "the range wraps around in the process",
         )?;
-        Ok(Self { pid, file, start })
+        let is_own = pid == Some(std::process::id().cast_signed());
+        Ok(Self {
+            pid,
+            file,
+            start,
+            is_own,
+        })
     }
 
     /// `moved` is the outcome by the process's number, if it has one.
@@ -81,13 +88,15 @@ impl Process {
         }
     }
 
+    /// The place at `offset`, if this is another process than ours and has a number.
+    pub(super) fn remote(&self, offset: u64) -> Option<Remote> {
+        let (pid, address) = (self.pid.filter(|_| !self.is_own)?, self.start + offset);
+        Some(Remote { pid, address })
+    }
+
     pub(super) fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Why> {
         let (address, length) = (self.start + offset, into.len());
-        let local = vector(into.as_mut_ptr().expose_provenance() as u64, length);
-        // SAFETY: the kernel writes only to `into`, and checks the remote range itself.
-        let moved = self.pid.map(|pid| unsafe {
-            libc::process_vm_readv(pid, &local, 1, &vector(address, length), 1, 0)
-        });
+        let moved = (self.pid).map(|pid| Remote { pid, address }.read_some(into));
         whole(
             self.or_by_file(moved, |file| file.read_at(into, address)),
             length,
@@ -95,17 +104,61 @@ impl Process {
     }
 
     pub(super) fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Why> {
-        let address = self.start + offset;
         // The kernel copies one vector after the other, so the end lands last.
-        let (body, tail) = bytes.split_at(bytes.len() - tail_length(address, bytes.len()));
+        let tail = tail_length(self.start + offset, bytes.len());
+        let (body, tail) = bytes.split_at(bytes.len() - tail);
         let parts = [IoSlice::new(body), IoSlice::new(tail)];
-        let remote = vector(address, bytes.len());
+        self.write_parts(offset, &parts, bytes.len())
+    }
+
+    /// Writes `parts`, which have `length` bytes in all, side by side and in order.
+    pub(super) fn write_parts(
+        &self,
+        offset: u64,
+        parts: &[IoSlice],
+        length: usize,
+    ) -> Result<(), Why> {
+        let address = self.start + offset;
+        let moved = (self.pid).map(|pid| Remote { pid, address }.write_some(parts, length));
+        let by_file = |file: &File| Ok(rustix::io::pwritev(file, parts, address)?);
+        whole(self.or_by_file(moved, by_file), length)
+    }
+}
+
+/// A place in a process that any thread can reach by the process's number.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Remote {
+    pid: i32,
+    pub(super) address: u64,
+}
+
+impl Remote {
+    pub(super) fn after(self, length: usize) -> Self {
+        let address = self.address + length as u64;
+        Self { address, ..self }
+    }
+
+    /// Says whether it has read everything.
+    pub(super) fn read(self, into: &mut [u8]) -> bool {
+        self.read_some(into) == into.len().cast_signed()
+    }
+
+    /// Says whether it has written everything.
+    pub(super) fn write(self, bytes: &[u8]) -> bool {
+        self.write_some(&[IoSlice::new(bytes)], bytes.len()) == bytes.len().cast_signed()
+    }
+
+    fn read_some(self, into: &mut [u8]) -> isize {
+        let local = vector(into.as_mut_ptr().expose_provenance() as u64, into.len());
+        let remote = vector(self.address, into.len());
+        // SAFETY: the kernel writes only to `into`, and checks the remote range itself.
+        unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) }
+    }
+
+    fn write_some(self, parts: &[IoSlice], length: usize) -> isize {
+        let (local, remote) = (parts.as_ptr().cast(), vector(self.address, length));
         // SAFETY: `IoSlice` has the layout of `iovec`. The kernel checks the remote range, which
         // whoever made the map has given over to the adapter.
-        let moved = self.pid.map(|pid| unsafe {
-            libc::process_vm_writev(pid, parts.as_ptr().cast(), 2, &remote, 1, 0)
-        });
-        let by_file = |file: &File| Ok(rustix::io::pwritev(file, &parts, address)?);
-        whole(self.or_by_file(moved, by_file), bytes.len())
+        unsafe { libc::process_vm_writev(self.pid, local, parts.len() as _, &remote, 1, 0) }
     }
 }

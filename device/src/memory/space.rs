@@ -12,6 +12,7 @@ use super::access::{Unreachable, Why};
 use super::cache::{Intent, prefetch_lines};
 use super::direct::{Readable, Writable};
 use super::dirty::DirtyLog;
+use super::held::Held;
 use super::maps::{Backing, Maps, Place};
 use super::tap::Tap;
 use crate::error::Error;
@@ -22,6 +23,7 @@ pub struct Memory {
     pub(super) maps: Maps,
     /// Where the last payload went, and how far that was from the one before.
     stride: Cell<(u64, u64)>,
+    pub(super) held: Held,
     pub(super) tap: Option<Box<RefCell<Tap>>>,
 }
 
@@ -196,7 +198,10 @@ impl Memory {
                     Some(range) => range.read(&mut into[part]),
                     None => Err(direct.refusal()),
                 },
-                Place::Process(process) => process.read(offset, &mut into[part]),
+                Place::Process(process) => {
+                    self.held.release(&self.maps);
+                    process.read(offset, &mut into[part])
+                }
                 Place::Absent => Err(Why::Unshared),
             })
     }
@@ -225,27 +230,33 @@ impl Memory {
             Some(range) => range.write_words(words).map_err(|why| why.at(address)),
             None => {
                 std::hint::cold_path();
-                self.write(address, words.map(u64::to_ne_bytes).as_flattened())
+                self.write_entry(address, words.map(u64::to_ne_bytes).as_flattened())
             }
         }
     }
 
+    fn write_entry(&self, address: u64, bytes: &[u8]) -> Result<(), Unreachable> {
+        match self.held.hold_completion(address, bytes) {
+            true => Ok(()),
+            false => self.write(address, bytes),
+        }
+    }
+
     fn write_maps(&self, address: u64, bytes: &[u8]) -> Result<(), Unreachable> {
-        self.maps
-            .walk(address, bytes.len(), |map, offset, part| match &map.place {
-                Place::Direct(direct) => match direct.writable(offset, part.len()) {
-                    Some(range) => range.write(&bytes[part]),
-                    None => Err(direct.refusal()),
-                },
-                Place::Process(process) => {
-                    let written = process.write(offset, &bytes[part.clone()]);
-                    if let Some(log) = &self.maps.log {
-                        log.mark(map.first + offset, part.len());
-                    }
-                    written
-                }
-                Place::Absent => Err(Why::Unshared),
-            })
+        self.held.release(&self.maps);
+        self.maps.write(address, bytes)
+    }
+
+    /// Lets the payloads that follow share system calls, until [`Self::end_batch`].
+    #[inline]
+    pub(crate) fn begin_batch(&self) {
+        self.held.open();
+    }
+
+    /// Makes all of a batch visible, and says why part of it was lost.
+    #[inline]
+    pub(crate) fn end_batch(&self) -> Option<Unreachable> {
+        self.held.close(&self.maps)
     }
 
     /// Replaces 8 bytes by `update` of them, and gives what they were.
@@ -257,6 +268,7 @@ impl Memory {
         address: u64,
         update: &dyn Fn([u8; 8]) -> [u8; 8],
     ) -> Result<[u8; 8], Unreachable> {
+        self.held.release(&self.maps);
         let real = || {
             if let (map, 8) = self.maps.find(address, 8)?
                 && let Place::Direct(direct) = &map.place

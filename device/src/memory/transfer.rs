@@ -1,17 +1,33 @@
 //! Payloads: the one copy from guest to guest, and gathering and scattering.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 
 use ehca_qp::{Payload, Span};
 
 use super::access::{Unreachable, Why};
-use super::cache::CACHE_LINE;
+use super::cache::room_like;
 use super::direct::{Gone, Readable, Writable};
-use super::maps::Place;
+use super::held;
+use super::maps::{Map, Place};
+use super::partner::{self, Partner};
+use super::process::Remote;
 use super::space::Memory;
 
-/// Room for the bytes that a system call or a recording has to see on their way.
-pub(crate) type Staging = RefCell<Vec<u8>>;
+/// What a copy needs if it is made by system calls, or if a recording has to see it.
+#[derive(Default)]
+pub(crate) struct Staging {
+    room: RefCell<Vec<u8>>,
+    partner: OnceCell<Option<RefCell<Partner>>>,
+}
+
+impl Staging {
+    /// Says whether two threads have made the copy. If not, a plain one can find out why.
+    fn copy_in_halves(&self, ends: (Remote, Remote), length: usize) -> bool {
+        let partner = (self.partner).get_or_init(|| Partner::start().map(RefCell::new));
+        let room = &mut *self.room.borrow_mut();
+        (partner.as_ref()).is_some_and(|partner| partner.borrow_mut().copy(ends, length, room))
+    }
+}
 
 /// Where the payloads of an arriving batch are. All of them are known before the first is copied.
 #[derive(Clone, Copy)]
@@ -74,6 +90,13 @@ fn copy_range(
         Gone::Source => CopyFailure::Source(Why::Gone.at(from)),
         Gone::Target => CopyFailure::Target(Why::Gone.at(to)),
     })
+}
+
+fn remote(map: &Map, address: u64) -> Option<Remote> {
+    match &map.place {
+        Place::Process(process) => process.remote(address - map.first),
+        Place::Direct(_) | Place::Absent => None,
+    }
 }
 
 impl Memory {
@@ -198,22 +221,51 @@ impl Memory {
                 .find(from, length)
                 .map_err(CopyFailure::Source)?;
             let (to_map, length) = self.maps.find(to, length).map_err(CopyFailure::Target)?;
+            let [from_process, to_process] =
+                [from_map, to_map].map(|map| matches!(map.place, Place::Process(_)));
+            // An adapter's own batch may read what it has just written.
+            if (from_process || to_process)
+                && length <= held::LONGEST
+                && self.held.is_open()
+                && self.may_bypass_writes()
+                && !std::ptr::eq(source, self)
+            {
+                let bytes = &mut staging.room.borrow_mut();
+                let bytes = room_like(bytes, from, length);
+                let read_page = |page, into: &mut [u8]| source.read(page, into).is_ok();
+                if !(from_process && self.held.read_ahead(from, bytes, read_page)) {
+                    source.read(from, bytes).map_err(CopyFailure::Source)?;
+                }
+                if !(to_process && self.held.hold_payload(&self.maps, to, bytes)) {
+                    self.write(to, bytes).map_err(CopyFailure::Target)?;
+                    self.held.prove(to + (length as u64 - 1));
+                }
+                return Ok(length);
+            }
+            self.held.release(&self.maps);
             if let (Place::Direct(source), Place::Direct(target)) = (&from_map.place, &to_map.place)
                 && let Some(source) = source.readable(from - from_map.first, length)
                 && let Some(target) = target.writable(to - to_map.first, length)
             {
                 return copy_range((source, from), (target, to)).map(|()| length);
             }
+            if length >= partner::SHORTEST
+                && self.may_bypass_writes()
+                && let Some(ends) = remote(from_map, from).zip(remote(to_map, to))
+                && staging.copy_in_halves(ends, length)
+            {
+                return Ok(length);
+            }
         }
-        let mut staging = staging.borrow_mut();
-        if staging.len() < length + CACHE_LINE {
-            staging.resize(length + CACHE_LINE, 0);
-        }
-        // The kernel copies faster between addresses that lie alike in their cache lines.
-        let start = (from as usize).wrapping_sub(staging.as_ptr().addr()) % CACHE_LINE;
-        let bytes = &mut staging[start..][..length];
+        let room = &mut staging.room.borrow_mut();
+        let bytes = room_like(room, from, length);
         source.read(from, bytes).map_err(CopyFailure::Source)?;
         self.write(to, bytes).map_err(CopyFailure::Target)?;
         Ok(length)
+    }
+
+    /// A dirty log has to see each write.
+    fn may_bypass_writes(&self) -> bool {
+        self.maps.log.is_none()
     }
 }

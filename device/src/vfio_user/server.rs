@@ -27,6 +27,8 @@ use crate::{Adapter, PciIds, Subnet, control};
 const LOOK_INTERVAL: Duration = Duration::from_micros(25);
 /// How long fruitless polling keeps the CPU from a guest that may share it.
 const SPIN: Duration = Duration::from_micros(4);
+/// A step and a yield take no longer than this unless another thread has run in between.
+const LONE_YIELD: Duration = Duration::from_nanos(1500);
 /// A wait shorter than this needs better than epoll's whole milliseconds.
 const SHORT_WAIT: Duration = Duration::from_millis(20);
 /// The longest sleep while descriptors have run out, or while another thread may be adding to a trace.
@@ -173,15 +175,19 @@ impl Server {
     pub fn run_until(mut self, stop: impl AsFd) -> io::Result<()> {
         self.watch(&stop, STOP)?;
         let (origin, start) = (self.subnet.now(), Instant::now());
-        let (mut next_look, mut next_yield) = (origin, origin);
+        let (mut next_look, mut next_yield, mut spin) = (origin, origin, SPIN);
         loop {
             let now = origin + start.elapsed();
             let (step, has_worked) = self.subnet.step_and_tell(now);
             if step.busy || has_worked {
-                next_yield = now + SPIN;
+                next_yield = now + spin;
             } else if step.polling && now >= next_yield {
                 thread::yield_now();
-                next_yield = origin + start.elapsed() + SPIN;
+                let back = origin + start.elapsed();
+                // Whoever shares the CPU is probably the program that we wait for.
+                let is_shared = back - now > LONE_YIELD;
+                spin = if is_shared { Duration::ZERO } else { SPIN };
+                next_yield = back + spin;
             }
             let timeout = if !step.busy && !step.polling {
                 step.timer

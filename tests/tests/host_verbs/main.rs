@@ -8,6 +8,7 @@ mod cm_guest;
 mod command;
 mod compiler;
 mod current;
+mod delivery;
 mod guest;
 mod loading;
 mod process;

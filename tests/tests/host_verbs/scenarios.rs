@@ -11,7 +11,7 @@ use crate::sandbox::Sandbox;
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| build("plain", &[]));
 
 pub(crate) fn build(variant: &str, flags: &[&str]) -> PathBuf {
-    let sources = "rig.c events.c keys.c memory.c objects.c posting.c process.c refusals.c";
+    let sources = "rig.c delivery.c events.c keys.c memory.c objects.c posting.c process.c refusals.c setup.c";
     let mut arguments: Vec<_> = sources.split(' ').collect();
     arguments.extend([flags, &["-rdynamic", "-libverbs"]].concat());
     compile("cc", &format!("verbs-scenarios-{variant}"), &arguments)
@@ -82,6 +82,10 @@ scenarios! {
     a_controlled_qkey_needs_privilege,
     only_a_ud_queue_pair_joins_and_only_a_multicast_group,
     unknown_types_vectors_and_masks_are_invalid,
+    destroying_unused_queues_touches_no_memory,
+    the_largest_queues_take_few_round_trips,
+    processes_connect_all_to_all,
+    after_traffic_nothing_uses_a_cpu,
 }
 
 #[test]

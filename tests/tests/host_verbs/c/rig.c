@@ -1,5 +1,7 @@
 /* Runs the scenario that its argument names. */
 #include <dlfcn.h>
+#include <pthread.h>
+#include <sys/mman.h>
 
 #include "rig.h"
 
@@ -17,7 +19,7 @@ void make_side(struct side *side, enum ibv_qp_type type, bool shared_receives)
 {
 	struct ibv_port_attr port;
 
-	*side = (struct side){ .context = open_device(), .buffer = calloc(1, BUFFER) };
+	*side = (struct side){ .context = open_device(), .buffer = calloc(1, BUFFER), .mtu = IBV_MTU_1024 };
 	CHECK(!ibv_query_port(side->context, 1, &port));
 	side->lid = port.lid;
 	CHECK(side->pd = ibv_alloc_pd(side->context));
@@ -55,7 +57,7 @@ void connect_side(struct side *side, uint16_t lid, uint32_t qp_num)
 {
 	bool rc = side->qp->qp_type == IBV_QPT_RC, ud = side->qp->qp_type == IBV_QPT_UD;
 	struct ibv_qp_attr attr = {
-		.port_num = 1, .qkey = QKEY, .qp_access_flags = ALL_ACCESS, .path_mtu = IBV_MTU_1024,
+		.port_num = 1, .qkey = QKEY, .qp_access_flags = ALL_ACCESS, .path_mtu = side->mtu,
 		.ah_attr = { .dlid = lid, .port_num = 1 }, .dest_qp_num = qp_num,
 		.max_dest_rd_atomic = 4, .max_rd_atomic = 4,
 		.min_rnr_timer = 12, .timeout = 14, .retry_cnt = 7, .rnr_retry = 7,
@@ -127,6 +129,33 @@ struct ibv_async_event await_event(struct side *side, enum ibv_event_type type)
 		ibv_ack_async_event(&event);
 	} while (event.event_type != type);
 	return event;
+}
+
+void *map_pages(size_t size, int sharing)
+{
+	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+	CHECK(pages != MAP_FAILED);
+	return pages;
+}
+
+struct ibv_qp *make_qp(struct side *side, uint32_t depth)
+{
+	struct ibv_qp_init_attr init = {
+		.send_cq = side->cq, .recv_cq = side->cq, .qp_type = IBV_QPT_RC, .cap = { depth, depth, 1, 1, 0 },
+	};
+	struct ibv_qp *qp = ibv_create_qp(side->pd, &init);
+	CHECK(qp);
+	return qp;
+}
+
+void *map_meeting(size_t size, int count)
+{
+	pthread_barrier_t *barrier = map_pages(size, MAP_SHARED);
+	pthread_barrierattr_t between;
+
+	CHECK(!pthread_barrierattr_init(&between) && !pthread_barrierattr_setpshared(&between, PTHREAD_PROCESS_SHARED));
+	CHECK(!pthread_barrier_init(barrier, &between, count));
+	return barrier;
 }
 
 int main(int count, char **arguments)

@@ -37,6 +37,7 @@ struct side {
 	struct ibv_mr *mr;
 	char *buffer;
 	uint16_t lid;
+	enum ibv_mtu mtu;
 };
 
 struct ibv_context *open_device(void);
@@ -52,3 +53,8 @@ enum ibv_wc_status run(struct side *side, struct ibv_send_wr wr, struct ibv_sge 
 struct ibv_send_wr rdma(enum ibv_wr_opcode opcode, const void *address, uint32_t rkey);
 /* Takes and acknowledges asynchronous events up to one of this type. */
 struct ibv_async_event await_event(struct side *side, enum ibv_event_type type);
+void *map_pages(size_t size, int sharing);
+/* Another RC queue pair, with one scatter entry. */
+struct ibv_qp *make_qp(struct side *side, uint32_t depth);
+/* Memory that children share. It starts with a barrier for `count` processes. */
+void *map_meeting(size_t size, int count);
