@@ -1,6 +1,7 @@
 //! The scripts in `tests/scripts`, and `ehca run`, `ehca shell` and `ehca replay`.
 
 mod guest;
+mod kernel_loop;
 mod manual;
 mod planted;
 #[path = "../serve/process.rs"]

@@ -26,6 +26,7 @@ fn follow(page: &str) {
         TempDir::new().unwrap(),
     );
     std::os::unix::fs::symlink(EHCA, folder.path().join("ehca")).unwrap();
+    std::os::unix::fs::symlink(docs.join("../tools"), folder.path().join("tools")).unwrap();
     let (mut file, mut script, mut commands) = ("", String::new(), 0);
     for block in text.split("```").skip(1).step_by(2) {
         match block.split_once('\n').unwrap() {
@@ -64,6 +65,12 @@ fn follow(page: &str) {
 #[test]
 fn the_tutorial() {
     follow("tutorial.md");
+}
+
+#[test]
+#[ignore = "downloads QEMU and Debian"]
+fn the_tutorials_second_part() {
+    follow("tutorial-kernel.md");
 }
 
 #[test]

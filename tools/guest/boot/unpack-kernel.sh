@@ -1,6 +1,6 @@
 #!/bin/bash
-# Run on the host, in the tree that holds the kernel's packages: indexes the modules, makes the
-# headers usable where they are, and adds an initramfs.
+# Run on the host, in the tree that holds the kernel's packages: indexes the modules, and makes
+# the headers usable where they are.
 set -euo pipefail
 root=$1 compiler=$2 release=$3
 modules=lib/modules/$release
@@ -31,16 +31,3 @@ find usr/lib/linux-kbuild-* -type f -executable | while read -r tool; do
 		chmod +x "$tool"
 	fi
 done
-
-cd initramfs.d
-chmod +x init
-cp "$root/bin/busybox" .
-"$root/opt/kmod" modprobe -d .. -C /dev/null -S "$release" --show-depends -a \
-	virtio_pci virtio_console 9pnet_virtio 9p overlay |
-	while read -r action file _; do
-		if [[ $action == insmod && ! -e ${file##*/} ]]; then
-			cp "$file" .
-			echo "${file##*/}" >>load-order
-		fi
-	done
-find . | ./busybox cpio -o -H newc >../initramfs

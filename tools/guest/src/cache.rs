@@ -25,16 +25,7 @@ impl Cache {
     }
 
     fn open(folder: &Path) -> Result<Self> {
-        // The kernel's makefiles, library paths and apt's settings cannot quote a path.
-        let plain = |c: char| c.is_alphanumeric() || "/._-+@".contains(c);
-        let folder = std::path::absolute(folder).at(folder)?;
-        if !folder.to_str().is_some_and(|path| path.chars().all(plain)) {
-            return Err(Error::Invalid(format!(
-                "a kernel module cannot be built under {}: set EHCA_CACHE to a path of letters, \
-                 digits and /._-+@",
-                folder.display()
-            )));
-        }
+        let folder = path_for_make(folder, "set EHCA_CACHE to")?;
         fs::create_dir_all(&folder).at(&folder)?;
         Ok(Self { folder })
     }
@@ -64,6 +55,20 @@ impl Cache {
         }
         Ok(whole)
     }
+}
+
+/// Makes a path absolute, and refuses one that would need quotes: the kernel's makefiles, library
+/// paths and apt's settings have none.
+pub(crate) fn path_for_make(folder: &Path, cure: &str) -> Result<PathBuf> {
+    let plain = |c: char| c.is_alphanumeric() || "/._-+@".contains(c);
+    let folder = std::path::absolute(folder).at(folder)?;
+    if !folder.to_str().is_some_and(|path| path.chars().all(plain)) {
+        return Err(Error::Invalid(format!(
+            "a kernel module cannot be built under {}: {cure} a path of letters, digits and /._-+@",
+            folder.display()
+        )));
+    }
+    Ok(folder)
 }
 
 #[cfg(test)]

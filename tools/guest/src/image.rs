@@ -34,7 +34,11 @@ const ROOT_PACKAGES: &[&str] = &[
 const FINISH_ROOT: &str = include_str!("../boot/finish-root.sh");
 const FINISH_COMPILER: &str = include_str!("../boot/finish-compiler.sh");
 const UNPACK_KERNEL: &str = include_str!("../boot/unpack-kernel.sh");
-const INIT: &str = include_str!("../boot/init.sh");
+/// The initramfs's first program, and the script that packs it.
+pub(crate) const INITRAMFS: [&str; 2] = [
+    include_str!("../boot/init.sh"),
+    include_str!("../boot/make-initramfs.sh"),
+];
 
 /// One of Debian's kernels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -95,6 +99,18 @@ impl Image {
     /// `$EHCA_DEBIAN_MIRROR` that has it. Without that, the mirror is the one in the machine's apt
     /// sources or Debian's own, and then Debian's archive of old suites.
     pub fn prepare(kernel: Kernel, progress: Progress) -> Result<Self> {
+        Self::around_kernel(progress, |cache, root| {
+            let tree = debian_kernel(kernel, cache, root, progress)?;
+            let release = tree.join("release");
+            Ok((tree, fs::read_to_string(&release).at(&release)?))
+        })
+    }
+
+    /// `kernel` is given the cache and the guest's root, and returns the kernel's tree and release.
+    pub(crate) fn around_kernel(
+        progress: Progress,
+        kernel: impl FnOnce(&Cache, &Path) -> Result<(PathBuf, String)>,
+    ) -> Result<Self> {
         if std::env::consts::ARCH != "x86_64" {
             return Err(Error::Invalid("guests need an x86-64 host".into()));
         }
@@ -111,28 +127,7 @@ impl Image {
             progress("Setting up the guest's programs");
             finish_root(tree)
         })?;
-        let recipe = (kernel, UNPACK_KERNEL, FINISH_COMPILER, INIT, &cache.folder);
-        let kernel = cache.entry("kernel", recipe, |tree| {
-            let archive = Archive::open(&cache, kernel.suite(), progress)?;
-            let debian = kernel.suite().trim_end_matches("-backports");
-            let compiler = cache.entry("compiler", (debian, FINISH_COMPILER), |tree| {
-                archive.install("the kernel's compiler", &["gcc", "libelf1"], tree)?;
-                run(script(FINISH_COMPILER).current_dir(tree)).map(drop)
-            })?;
-            let release = extract_kernel(&archive, tree)?;
-            progress("Indexing the kernel's modules");
-            write(tree.join("release"), &release)?;
-            write(tree.join("initramfs.d/init"), INIT)?;
-            let mut unpack = script(UNPACK_KERNEL);
-            run(unpack
-                .arg(&root)
-                .arg(compiler)
-                .arg(release)
-                .current_dir(tree))
-            .map(drop)
-        })?;
-        let release = kernel.join("release");
-        let release = fs::read_to_string(&release).at(&release)?;
+        let (kernel, release) = kernel(&cache, &root)?;
         Ok(Self {
             cache,
             qemu,
@@ -176,6 +171,49 @@ impl Image {
     pub fn kernel_release(&self) -> &str {
         &self.release
     }
+
+    pub(crate) fn kernel_headers(&self) -> PathBuf {
+        (self.kernel).join(format!("usr/src/linux-headers-{}", self.release))
+    }
+}
+
+fn debian_kernel(
+    kernel: Kernel,
+    cache: &Cache,
+    root: &Path,
+    progress: Progress,
+) -> Result<PathBuf> {
+    let recipe = (
+        kernel,
+        UNPACK_KERNEL,
+        FINISH_COMPILER,
+        INITRAMFS,
+        &cache.folder,
+    );
+    cache.entry("kernel", recipe, |tree| {
+        let archive = Archive::open(cache, kernel.suite(), progress)?;
+        let debian = kernel.suite().trim_end_matches("-backports");
+        let compiler = cache.entry("compiler", (debian, FINISH_COMPILER), |tree| {
+            archive.install("the kernel's compiler", &["gcc", "libelf1"], tree)?;
+            run(script(FINISH_COMPILER).current_dir(tree)).map(drop)
+        })?;
+        let release = extract_kernel(&archive, tree)?;
+        progress("Indexing the kernel's modules");
+        write(tree.join("release"), &release)?;
+        let mut unpack = script(UNPACK_KERNEL);
+        run(unpack
+            .arg(root)
+            .arg(compiler)
+            .arg(&release)
+            .current_dir(tree))?;
+        make_initramfs(tree, root, &release)
+    })
+}
+
+pub(crate) fn make_initramfs(tree: &Path, root: &Path, release: &str) -> Result<()> {
+    let [init, pack] = INITRAMFS;
+    write(tree.join("initramfs.d/init"), init)?;
+    run(script(pack).arg(root).arg(release).current_dir(tree)).map(drop)
 }
 
 fn finish_root(tree: &Path) -> Result<()> {

@@ -28,6 +28,8 @@ mod guest;
 mod image;
 mod job;
 mod mirror;
+mod module;
+mod own_kernel;
 mod qemu;
 mod tool;
 
@@ -36,6 +38,7 @@ pub use error::Error;
 pub use guest::{Builder, Guest};
 pub use image::{Image, Kernel};
 pub use job::{Job, Output, quote};
+pub use module::Module;
 
 /// Told what a slow step is doing, a line at a time.
 pub type Progress<'a> = &'a dyn Fn(&str);

@@ -1,5 +1,6 @@
 //! `ehca guest`.
 
+mod gdb;
 mod output;
 mod terminal;
 
@@ -12,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use ehca_device::vfio_user::{self, Server, ServerThread};
 use ehca_device::{Subnet, control};
-use ehca_guest::{Builder, Driver, Guest, Image, Kernel, quote};
+use ehca_guest::{Builder, Driver, Guest, Image, Kernel, Module, quote};
 use indicatif::ProgressBar;
 
 /// The longest script that is read from standard input.
@@ -26,6 +27,7 @@ const SCRIPT_LIMIT: usize = 1 << 20;
 #[command(after_help = "Examples:
   ehca guest -- ibv_devinfo
   ehca guest --package nvme-cli -- nvme version
+  ehca guest --module my-driver -- true builds and loads a module, and shows its messages
   ehca guest --guests 2                 shells; Ctrl-] goes to the next guest
   ehca guest --guests 2 --share . < test.sh")]
 pub(crate) struct Args {
@@ -41,6 +43,21 @@ pub(crate) struct Args {
     /// Debian's 6.1 or 6.12, or `newest` for the one in Debian 13's backports.
     #[arg(long, default_value = "6.1")]
     kernel: Kernel,
+    /// Boots the kernel that `make` has built in this folder, instead of Debian's.
+    #[arg(long, value_name = "FOLDER", conflicts_with = "kernel")]
+    kernel_build: Option<PathBuf>,
+    /// Adds words to the kernel's command line.
+    #[arg(long, value_name = "WORDS", allow_hyphen_values = true)]
+    append: Vec<String>,
+    /// Adds one argument to QEMU's command line.
+    #[arg(long, value_name = "ARGUMENT", allow_hyphen_values = true)]
+    qemu_arg: Vec<String>,
+    /// Builds the kernel module in this folder and loads it. A PCI driver takes the place of ours.
+    #[arg(long, value_name = "FOLDER")]
+    module: Vec<PathBuf>,
+    /// Waits for gdb to attach to the first guest, before a module's probe function and the command.
+    #[arg(long)]
+    gdb: bool,
     /// Adds a package of Debian 12 and all that it depends on. Install scripts are not run.
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     package: Vec<String>,
@@ -91,19 +108,45 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         }
         spinner.set_message(step.to_owned());
     };
-    let guests = describe(&args, &shares, &progress).and_then(|builder| {
+    let warn = |line: &str| spinner.suspend(|| eprintln!("{line}"));
+    let stub = args.gdb.then(|| gdb::Stub::new(scratch.path()));
+    let started = describe(&args, &shares, &progress, &warn).and_then(|(builder, modules)| {
         output::catch_signals();
         progress("Booting");
-        let each = numbers.clone().zip(sockets);
-        boot(each.map(|(number, socket)| builder.clone().number(number).adapter(socket)))
+        let builders = numbers.clone().zip(sockets).map(|(number, socket)| {
+            let builder = builder.clone().number(number).adapter(socket);
+            match &stub {
+                Some(stub) if number == args.first => stub.add_to(builder),
+                _ => builder,
+            }
+        });
+        Ok((boot(builders)?, modules))
     });
     spinner.finish_and_clear();
-    let guests: Vec<_> = numbers.zip(guests?).collect();
+    let (guests, modules) = started?;
+    let guests: Vec<_> = numbers.zip(guests).collect();
+
+    let debugged = &guests[0].1;
+    if args.gdb {
+        gdb::Stub::hold_probes(debugged)?;
+    }
+    for (_, guest) in &guests {
+        for module in &modules {
+            eprint!("{}", guest.load(module)?);
+        }
+    }
+    if let Some(stub) = &stub {
+        stub.wait_for_gdb(debugged, &modules, args.kernel_build.as_deref())?;
+    }
 
     let start = shares
         .first()
         .map_or("/root".into(), |path| path.to_string_lossy());
-    let preamble = |number| format!("export EHCA_GUEST={number}; cd {} || exit; ", quote(&start));
+    let probe = if args.gdb { gdb::PROBE } else { "" };
+    let preamble = |number| {
+        let start = quote(&start);
+        format!("{probe}export EHCA_GUEST={number}; cd {start} || exit; ")
+    };
     match script {
         Some(script) => output::run(&guests, |number| preamble(number) + &script),
         None => {
@@ -151,17 +194,34 @@ fn socket(dir: &Path, number: u8) -> Result<PathBuf> {
     Ok(socket)
 }
 
-/// What all the guests have in common.
-fn describe(args: &Args, shares: &[PathBuf], progress: &dyn Fn(&str)) -> Result<Builder> {
-    let image = Image::prepare(args.kernel, progress)?.with_packages(&args.package, progress)?;
+/// What all the guests have in common, and the modules to load into each.
+fn describe(
+    args: &Args,
+    shares: &[PathBuf],
+    progress: &dyn Fn(&str),
+    warn: &dyn Fn(&str),
+) -> Result<(Builder, Vec<Module>)> {
+    let image = match &args.kernel_build {
+        Some(build) => Image::with_own_kernel(build, progress)?,
+        None => Image::prepare(args.kernel, progress)?,
+    };
+    let image = image.with_packages(&args.package, progress)?;
+    let modules = args.module.iter().map(|folder| {
+        progress(&format!("Building {}", folder.display()));
+        Module::build(&image, folder, warn)
+    });
+    let modules = modules.collect::<Result<Vec<_>, _>>()?;
+
     let mut builder = Guest::builder(&image)
         .iommu(args.iommu)
         .cpus(args.cpus)
         .memory_mib(args.memory);
-    if !args.no_driver {
+    if !args.no_driver && !modules.iter().any(Module::is_pci_driver) {
         builder = builder.driver(&Driver::build(&image, progress)?);
     }
-    Ok(shares.iter().fold(builder, Builder::share))
+    let builder = args.append.iter().fold(builder, Builder::kernel_argument);
+    let builder = args.qemu_arg.iter().fold(builder, Builder::qemu_argument);
+    Ok((shares.iter().fold(builder, Builder::share), modules))
 }
 
 fn boot(builders: impl Iterator<Item = Builder>) -> Result<Vec<Guest>> {
