@@ -21,6 +21,7 @@ use super::protocol::{
     Capabilities, Handshake, Header, MAX_BULK, MAX_DESCRIPTORS, MAX_MESSAGE, MAX_TRANSFER, Refusal,
     Version, command, flag, split,
 };
+use super::proxy::was_handed_on;
 use super::session::{Device, Session};
 use crate::lock;
 use crate::socket::outbox::Outbox;
@@ -181,7 +182,8 @@ impl Connection {
         }
         let proposed = Handshake::parse(text)?.capabilities;
         let challenge = proposed.ehca_process_memory.and_then(|_| random_word());
-        let session = Session::new(claim()?, challenge, peer(&self.socket));
+        let peer = peer(&self.socket).filter(|_| !was_handed_on(&self.socket));
+        let session = Session::new(claim()?, challenge, peer);
         let index = session.device.function.adapter().index();
         log::info!("{}: a client has adapter {index}", self.name);
         self.session = Some(session);

@@ -29,6 +29,7 @@ mod eventfd;
 mod maps;
 mod migration;
 mod protocol;
+mod proxy;
 mod server;
 mod session;
 mod sharing;
@@ -37,6 +38,8 @@ mod windows;
 use std::path::{Path, PathBuf};
 
 pub use client::Client;
+#[doc(hidden)]
+pub use proxy::connect_for_another;
 pub use server::{Server, ServerThread};
 
 /// The socket of adapter `index` in an `ehca serve` directory.

@@ -38,6 +38,25 @@ fn a_client_maps_its_ordinary_memory() {
     assert!(!sees_secret(&served, (1 << 56) + address_of(&SECRET)));
 }
 
+fn ask_for_challenge(raw: &Raw) -> u64 {
+    let offer = b"\0\0\0\0{\"capabilities\":{\"ehca_process_memory\":1}}\0";
+    let reply = raw.call(VERSION, offer, &[]).unwrap();
+    let reply: serde_json::Value = serde_json::from_slice(&reply[4..reply.len() - 1]).unwrap();
+    reply["capabilities"]["ehca_process_memory"]
+        .as_u64()
+        .unwrap()
+}
+
+#[test]
+fn a_connection_that_was_handed_on_does_not_give_its_makers_memory() {
+    let served = serve();
+    let raw = Raw(ehca_device::vfio_user::connect_for_another(&served.socket).unwrap());
+    let challenge = ask_for_challenge(&raw);
+    let body = longs(&[address_of(&SECRET), 0, 6, address_of(&challenge)]);
+    assert_eq!(raw.call(PROCESS_MAP, &body, &[]), Err(EPERM));
+    assert!(!sees_secret(&served, 0));
+}
+
 #[test]
 fn process_memory_needs_the_handshake_and_proof() {
     let served = serve();
@@ -48,12 +67,7 @@ fn process_memory_needs_the_handshake_and_proof() {
     );
 
     let raw = Raw::connect(&served.socket);
-    let offer = b"\0\0\0\0{\"capabilities\":{\"ehca_process_memory\":1}}\0";
-    let reply = raw.call(VERSION, offer, &[]).unwrap();
-    let reply: serde_json::Value = serde_json::from_slice(&reply[4..reply.len() - 1]).unwrap();
-    let challenge = reply["capabilities"]["ehca_process_memory"]
-        .as_u64()
-        .unwrap();
+    let challenge = ask_for_challenge(&raw);
     let wrong = challenge ^ 1;
     for proof in [0, address_of(&wrong)] {
         assert_eq!(raw.call(PROCESS_MAP, &body(0, proof), &[]), Err(EPERM));

@@ -11,7 +11,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use ehca_device::vfio_user::any_socket;
+use ehca_device::vfio_user::{any_socket, connect_for_another};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -49,7 +49,7 @@ fn open(stage: &Path, subnet: PathBuf) -> io::Result<PathBuf> {
 }
 
 fn admit(visitor: &UnixStream, subnet: &Path) -> io::Result<()> {
-    let connection = UnixStream::connect(subnet)?;
+    let connection = connect_for_another(subnet)?;
     let descriptors = [connection.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);

@@ -16,7 +16,8 @@ use seccompiler::{
 #[rustfmt::skip]
 const ALLOWED: &[libc::c_long] = &[
     // Sockets and the event loop.
-    libc::SYS_accept4, libc::SYS_getsockopt, libc::SYS_recvfrom, libc::SYS_recvmsg, libc::SYS_sendto,
+    libc::SYS_accept4, libc::SYS_getsockopt, libc::SYS_getpeername,
+    libc::SYS_recvfrom, libc::SYS_recvmsg, libc::SYS_sendto,
     libc::SYS_shutdown, libc::SYS_epoll_ctl, libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2,
     libc::SYS_ppoll, libc::SYS_sched_yield, libc::SYS_clock_gettime, libc::SYS_futex,
     // Descriptors that are already open, or that a client passes.
