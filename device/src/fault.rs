@@ -201,6 +201,14 @@ impl fmt::Display for Fault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FaultId(pub(crate) u64);
 
+impl FaultId {
+    /// For the C library.
+    #[doc(hidden)]
+    pub fn number(self) -> u64 {
+        self.0
+    }
+}
+
 impl fmt::Display for FaultId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

@@ -73,6 +73,120 @@ uint64_t ehca_sim_take_interrupts(struct ehca_sim_adapter *adapter, uint16_t vec
 /* Writes the driver's mistakes, one a line, as ehca_sim_status does. 0 means that there are none. */
 size_t ehca_sim_mistakes(struct ehca_sim_adapter *adapter, char *text, size_t size);
 
+/* Packets */
+
+enum ehca_sim_kind {
+	EHCA_SIM_SEND = 1, EHCA_SIM_WRITE, EHCA_SIM_READ_REQUEST, EHCA_SIM_READ_RESPONSE,
+	EHCA_SIM_ACKNOWLEDGE, EHCA_SIM_ATOMIC_ACKNOWLEDGE, EHCA_SIM_COMPARE_SWAP, EHCA_SIM_FETCH_ADD,
+};
+
+enum ehca_sim_syndrome {
+	EHCA_SIM_ACK, EHCA_SIM_NAK_RNR, EHCA_SIM_NAK_SEQUENCE, EHCA_SIM_NAK_INVALID_REQUEST,
+	EHCA_SIM_NAK_ACCESS, EHCA_SIM_NAK_OPERATION,
+};
+
+/* A packet's headers, in the CPU's byte order. A member that it has no header for is 0. */
+struct ehca_sim_packet {
+	uint64_t time_ns;
+	uint64_t address;
+	uint32_t kind; /* enum ehca_sim_kind */
+	uint32_t source_qp, destination_qp, psn;
+	uint32_t length; /* of the payload */
+	uint32_t rkey, dma_length, flow_label;
+	uint16_t slid, dlid, pkey;
+	uint8_t service_level;
+	uint8_t syndrome; /* enum ehca_sim_syndrome */
+	uint8_t hop_limit, traffic_class;
+	bool has_grh;
+	bool first, last; /* in its message */
+};
+
+/* Sees every packet that is sent from now on, also one that a fault then drops. */
+struct ehca_sim_watcher;
+struct ehca_sim_watcher *ehca_sim_watcher_new(struct ehca_sim_subnet *subnet);
+/* Null is ignored. */
+void ehca_sim_watcher_free(struct ehca_sim_watcher *watcher);
+/* Gives 1 and the oldest packet, or 0 if there is none. Fails once 65,536 events have gone unread. */
+int ehca_sim_next_packet(struct ehca_sim_watcher *watcher, struct ehca_sim_packet *packet);
+
+/* Puts a packet on the link, from its LRH to its VCRC. A malformed one is dropped. */
+void ehca_sim_inject_packet(struct ehca_sim_subnet *subnet, const void *bytes, size_t size);
+/* Writes packets to a pcap file, which is complete after ehca_sim_end_capture. */
+int ehca_sim_capture(struct ehca_sim_subnet *subnet, const char *path);
+int ehca_sim_end_capture(struct ehca_sim_subnet *subnet);
+
+/* Faults */
+
+enum ehca_sim_action {
+	EHCA_SIM_DROP = 1, EHCA_SIM_DELAY, EHCA_SIM_DUPLICATE, EHCA_SIM_REORDER, EHCA_SIM_CORRUPT,
+	EHCA_SIM_FAIL_HYPERCALL, EHCA_SIM_LOSE_INTERRUPT,
+};
+
+/* A rule. With only an action it hits everything that it can; each member that is not 0 narrows it. */
+struct ehca_sim_fault {
+	uint32_t action; /* enum ehca_sim_action */
+	uint32_t kind; /* enum ehca_sim_kind */
+	struct ehca_sim_adapter *adapter; /* for a packet, its sender */
+	uint32_t qp; /* the sending queue pair */
+	double rate; /* the share of matches that it hits, up to 1 */
+	uint64_t seed; /* with rate: the same seed hits the same places */
+	uint64_t nth; /* only this match, counted from 1 */
+	uint64_t limit; /* at most so many hits */
+	uint64_t delay_ns; /* for EHCA_SIM_DELAY */
+	uint64_t opcode; /* for EHCA_SIM_FAIL_HYPERCALL: only this hypercall */
+	int64_t code; /* for EHCA_SIM_FAIL_HYPERCALL: what it returns */
+};
+
+/* Gives the rule's number, or -1. */
+int64_t ehca_sim_inject(struct ehca_sim_subnet *subnet, const struct ehca_sim_fault *fault);
+/* How often the rule with this number has hit. 0 once it is cleared. */
+uint64_t ehca_sim_fired(struct ehca_sim_subnet *subnet, int64_t fault);
+void ehca_sim_clear_faults(struct ehca_sim_subnet *subnet);
+
+/* A bench: two adapters with a connected queue pair each. The bench owns all that it points to. */
+
+/* Use it only through the bench's pointer: the library keeps more behind these members. */
+struct ehca_sim_side {
+	struct ehca_sim_adapter *adapter; /* its interrupts go to the bench, and are not counted */
+	uint8_t *buffer; /* zeroed, and registered with every right */
+	size_t size;
+	uint64_t address; /* of the buffer, as work requests name it */
+	uint32_t lkey, rkey;
+	uint32_t qp;
+	uint64_t qp_page, cq_page; /* where their registers start in BAR2 */
+};
+
+struct ehca_sim_bench {
+	struct ehca_sim_subnet *subnet;
+	struct ehca_sim_side *a, *b;
+};
+
+struct ehca_sim_work {
+	uint32_t operation; /* EHCA_OPERATION_: RECV, SEND, RDMA_WRITE, RDMA_READ, FETCH_ADD or COMP_SWAP */
+	uint32_t length;
+	uint64_t id;
+	uint64_t offset; /* in this side's buffer */
+	uint64_t remote_offset; /* in the other side's */
+	uint64_t operand; /* to add, or to swap in */
+	uint64_t compare;
+};
+
+struct ehca_sim_completion {
+	uint64_t id;
+	uint32_t status; /* EHCA_STATUS_ */
+	uint32_t operation; /* EHCA_OPERATION_ */
+	uint32_t length;
+};
+
+/* service_type is EHCA_SERVICE_TYPE_RC, _UC or _UD. With grh, packets have a global route header. Null if it fails. */
+struct ehca_sim_bench *ehca_sim_bench_new(uint32_t service_type, bool grh);
+/* Null is ignored. */
+void ehca_sim_bench_free(struct ehca_sim_bench *bench);
+/* Posts one signalled request. An offset beyond a buffer is left for the adapters to refuse. */
+int ehca_sim_post(struct ehca_sim_side *side, const struct ehca_sim_work *work);
+/* Lets virtual time pass until the side has a completion. Fails if none comes. */
+int ehca_sim_wait(struct ehca_sim_side *side, struct ehca_sim_completion *completion);
+
 #ifdef __cplusplus
 }
 #endif

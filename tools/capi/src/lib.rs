@@ -1,7 +1,7 @@
 //! Emulated eHCAs for C unit tests.
 //!
 //! `include/ehca_sim.h` declares and documents these functions, each a thin wrapper around
-//! `ehca-device`. `include/ehca.h` is generated from `ehca-mmio`, and needs no library.
+//! `ehca-device` or `ehca-driver`. `include/ehca.h` is generated from `ehca-mmio`, and needs no library.
 //! The crate offers nothing to Rust.
 
 #![allow(
@@ -9,6 +9,10 @@
     clippy::missing_safety_doc,
     reason = "the header is the documentation"
 )]
+
+pub mod bench;
+pub mod faults;
+pub mod packets;
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -36,6 +40,11 @@ fn remember<T>(result: Result<T, impl Display>) -> Option<T> {
 
 fn code(result: Result<(), impl Display>) -> c_int {
     remember(result).map_or(-1, |()| 0)
+}
+
+fn start_log() {
+    // It fails only if it was done before.
+    let _ = env_logger::try_init();
 }
 
 fn to_bar(bar: c_int) -> Option<Bar> {
@@ -66,8 +75,7 @@ pub extern "C" fn ehca_sim_error() -> *const c_char {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ehca_sim_subnet_new() -> Box<Subnet> {
-    // It fails only if it was done before.
-    let _ = env_logger::try_init();
+    start_log();
     Box::default()
 }
 

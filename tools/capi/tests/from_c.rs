@@ -40,3 +40,8 @@ fn a_minimal_driver_completes_a_send() {
 fn refusals_and_mistakes_reach_c() {
     assert_eq!(build_and_run("edges.c"), "");
 }
+
+#[test]
+fn a_bench_has_faults_and_packets() {
+    assert_eq!(build_and_run("bench.c"), "");
+}
