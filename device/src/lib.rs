@@ -61,6 +61,8 @@ pub use interface::{Bar, InterruptSink, Reply};
 pub use memory::{Backing, Memory};
 pub use mistake::Mistake;
 pub use pci::{Msi, MsiSink, PciFunction, PciIds};
+#[doc(hidden)]
+pub use replay::{Checkpoint, Played};
 pub use replay::{Replay, ReplayError};
 pub use runner::Runner;
 pub use status::{AdapterStatus, Counters, FaultStatus, PortStatus, QpStatus, Status};

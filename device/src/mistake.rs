@@ -57,7 +57,7 @@ impl Display for Mistake {
 }
 
 /// One adapter's latest mistakes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Mistakes {
     kept: VecDeque<Mistake>,
     second: u64,

@@ -100,6 +100,10 @@ impl Fabric {
         })
     }
 
+    pub(crate) fn adapter_count(&self) -> usize {
+        self.switch.adapters.iter().count()
+    }
+
     /// Reads what can be read from an adapter without changing it.
     #[inline]
     pub(crate) fn adapter(&self, index: usize) -> Option<&Hca> {

@@ -40,6 +40,7 @@ mod traffic;
 mod work_queues;
 
 pub(crate) use adapter::Hca;
+pub(crate) use monitor::Monitor;
 pub(crate) use ports::{Identity, MULTICAST_LIDS, VENDOR};
 pub(crate) use registers::place_name;
 pub(crate) use schedule::{MAX_WATCHED, Outlook};

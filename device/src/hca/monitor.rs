@@ -10,7 +10,7 @@ use crate::mistake::{Mistake, Mistakes};
 use crate::status::Counters;
 use crate::trace::{Subject, TraceEvent, Traced, Tracer};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Monitor {
     /// The adapter's index, which is its name in reports.
     pub(crate) index: usize,

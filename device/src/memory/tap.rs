@@ -27,7 +27,7 @@ pub(crate) enum Event {
 }
 
 /// Events in order, each with the bytes that it moved. Once it has grown, it allocates nothing.
-#[derive(Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Log {
     /// Each event and the number of its bytes.
     events: Vec<(Event, usize)>,

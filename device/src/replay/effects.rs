@@ -6,7 +6,7 @@ use super::image::Image;
 use crate::memory::tap::{Event, Log};
 
 /// Writes and interrupts that have not been compared yet.
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct Effects {
     /// By adapter index.
     logs: BTreeMap<usize, Log>,

@@ -172,7 +172,7 @@ pub(super) struct Guests {
     /// By adapter index.
     scripts: BTreeMap<usize, Script>,
     /// What the adapters have read and written lately.
-    image: Image,
+    pub(super) image: Image,
 }
 
 impl Guests {

@@ -1,15 +1,16 @@
 //! The scattered bytes of a guest's memory that a replay knows.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 const LINE: usize = 256;
 /// 64 MiB of bytes, if the lines are full.
 const MAX_LINES: usize = 1 << 18;
 
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct Image {
-    /// By adapter and line number.
-    lines: BTreeMap<(usize, u64), Box<[Option<u8>; LINE]>>,
+    /// By adapter and line number. Clones share a line until one of them writes to it.
+    lines: BTreeMap<(usize, u64), Arc<[Option<u8>; LINE]>>,
 }
 
 /// Cuts a range into blocks of `SIZE`, and gives each block's number, its part, and that part's offset in the range.
@@ -28,6 +29,11 @@ pub(super) fn pieces<const SIZE: usize>(
 }
 
 impl Image {
+    /// The bytes that it takes.
+    pub(super) fn size(&self) -> usize {
+        self.lines.len() * size_of::<[Option<u8>; LINE]>()
+    }
+
     /// When it is full it forgets everything, so that a replay's memory is bounded.
     pub(super) fn write(&mut self, adapter: usize, address: u64, bytes: &[u8]) {
         if self.lines.len() > MAX_LINES {
@@ -37,8 +43,8 @@ impl Image {
             let line = self
                 .lines
                 .entry((adapter, line))
-                .or_insert_with(|| Box::new([None; LINE]));
-            line[part]
+                .or_insert_with(|| Arc::new([None; LINE]));
+            Arc::make_mut(line)[part]
                 .iter_mut()
                 .zip(&bytes[offset..])
                 .for_each(|(known, &byte)| *known = Some(byte));

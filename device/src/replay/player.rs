@@ -11,11 +11,12 @@ use super::describe::Words;
 use super::effects::Effects;
 use super::error::ReplayError;
 use super::guest::{Guest, Guests};
+use super::played::Played;
 use super::reader::{Reader, Recorded};
 use crate::memory::tap::Tap;
 use crate::record::Input;
 use crate::trace::Registers;
-use crate::{Adapter, Memory, Subnet, lock};
+use crate::{Adapter, Error, Memory, Subnet, lock};
 
 /// The most turns that are added to a step. No recorded step has had more.
 const MAX_EXTRA_TURNS: u32 = 512;
@@ -28,17 +29,37 @@ const MAX_LEAD_SIZE: usize = 16 << 20;
 /// The adapters offer what the recorded ones did. It compares loads, hypercall replies, the bytes written
 /// to guest memory and interrupts: not packets, nor the order and size of DMA, nor where steps end.
 pub struct Replay {
-    reader: Reader,
+    pub(super) reader: Reader,
     subnet: Subnet,
-    adapters: BTreeMap<usize, Adapter>,
-    guests: Arc<Mutex<Guests>>,
+    pub(super) adapters: BTreeMap<usize, Adapter>,
+    pub(super) guests: Arc<Mutex<Guests>>,
+    pub(super) progress: Progress,
+}
+
+/// How far the comparison has come.
+#[derive(Clone, Default)]
+pub(super) struct Progress {
     recorded: Effects,
     replayed: Effects,
     /// The last recorded step left work to do, which these adapters may have done already.
     is_midway: bool,
     /// For how many events they have been ahead.
     lead: u32,
-    events: u64,
+    pub(super) events: u64,
+}
+
+impl Progress {
+    fn compare_effects(&mut self) -> Option<String> {
+        let difference = self.recorded.difference(&self.replayed);
+        let may_lead =
+            self.is_midway && self.lead < MAX_LEAD_EVENTS && self.replayed.size < MAX_LEAD_SIZE;
+        if may_lead && difference.as_ref().is_some_and(|it| it.is_surplus) {
+            self.lead += 1;
+            return None;
+        }
+        (self.recorded, self.replayed, self.lead) = Default::default();
+        difference.map(|it| it.description)
+    }
 }
 
 impl Replay {
@@ -49,11 +70,7 @@ impl Replay {
             subnet: Subnet::new(),
             adapters: BTreeMap::new(),
             guests: Arc::default(),
-            recorded: Effects::default(),
-            replayed: Effects::default(),
-            is_midway: false,
-            lead: 0,
-            events: 0,
+            progress: Progress::default(),
         })
     }
 
@@ -65,12 +82,12 @@ impl Replay {
 
     /// How many events have run.
     pub fn events(&self) -> u64 {
-        self.events
+        self.progress.events
     }
 
     /// Whether the file has ended without its end mark, as after a crash.
     pub fn was_cut_short(&self) -> bool {
-        self.reader.was_cut == Some(true)
+        self.reader.place.was_cut == Some(true)
     }
 
     /// Runs and checks all the remaining events.
@@ -81,29 +98,35 @@ impl Replay {
 
     /// Runs and checks one event, and describes it. Gives `None` at the end.
     pub fn next_event(&mut self) -> Result<Option<impl fmt::Display + use<>>, ReplayError> {
+        self.play_event()
+    }
+
+    /// The same as [`next_event`](Self::next_event), for a debugger.
+    #[doc(hidden)]
+    pub fn play_event(&mut self) -> Result<Option<Played>, ReplayError> {
         let Some(Recorded { wait, input, logs }) = self.reader.next()? else {
             return Ok(None);
         };
         if self.adapters.is_empty() {
-            self.subnet.lock().fabric.offer = self.reader.offer;
+            self.subnet.lock().fabric.offer = self.reader.place.offer;
         }
         self.wait(wait);
-        for (adapter, log) in logs {
+        for (&adapter, log) in &logs {
             self.adapter(adapter)?;
-            lock(&self.guests).expect(adapter, &log);
-            self.recorded.add(adapter, &log);
+            lock(&self.guests).expect(adapter, log);
+            self.progress.recorded.add(adapter, log);
         }
-        self.events += 1;
+        self.progress.events += 1;
         let difference = self.give(&input)?;
         self.collect_effects();
         lock(&self.guests).end_event();
-        match difference.or_else(|| self.compare_effects()) {
+        match difference.or_else(|| self.progress.compare_effects()) {
             Some(difference) => Err(ReplayError::Mismatch {
-                event: self.events,
+                event: self.progress.events,
                 input: input.to_string(),
                 difference,
             }),
-            None => Ok(Some(input)),
+            None => Ok(Some(Played { input, logs })),
         }
     }
 
@@ -118,12 +141,7 @@ impl Replay {
     fn give(&mut self, input: &Input) -> Result<Option<String>, ReplayError> {
         let subnet = &self.subnet;
         match *input {
-            Input::Attach => {
-                if let Ok(adapter) = subnet.attach(Memory::new(), |_: u16| {}) {
-                    self.install_guest(adapter.index());
-                    self.adapters.insert(adapter.index(), adapter);
-                }
-            }
+            Input::Attach => drop(self.attach()),
             Input::Detach { adapter } => drop(self.adapters.remove(&adapter)),
             Input::Reset { adapter } => self.adapter(adapter)?.reset(),
             Input::Pause { adapter, paused } => self.adapter(adapter)?.set_paused(paused),
@@ -194,13 +212,18 @@ impl Replay {
     /// At the recorded pace one step does just that. If this device's step ends sooner, it is given more
     /// turns until it has written as much, so that the guest's next input meets the state that it met then.
     fn step(&mut self, busy: bool) {
-        self.is_midway = busy;
+        self.progress.is_midway = busy;
         self.subnet.lock().fabric.step(0);
         self.collect_effects();
-        let is_behind = self.replayed.size < self.recorded.size
-            && self.recorded.difference(&self.replayed).is_some();
+        let is_behind = self.progress.replayed.size < self.progress.recorded.size
+            && self
+                .progress
+                .recorded
+                .difference(&self.progress.replayed)
+                .is_some();
         for _ in 0..MAX_EXTRA_TURNS {
-            let has_more_to_write = is_behind && self.replayed.size < self.recorded.size;
+            let has_more_to_write =
+                is_behind && self.progress.replayed.size < self.progress.recorded.size;
             let must_go_on = has_more_to_write || (!busy && self.subnet.lock().fabric.has_turns());
             if !(must_go_on && self.subnet.lock().fabric.carry_on()) {
                 break;
@@ -209,35 +232,27 @@ impl Replay {
         }
     }
 
-    fn compare_effects(&mut self) -> Option<String> {
-        let difference = self.recorded.difference(&self.replayed);
-        let may_lead =
-            self.is_midway && self.lead < MAX_LEAD_EVENTS && self.replayed.size < MAX_LEAD_SIZE;
-        if may_lead && difference.as_ref().is_some_and(|it| it.is_surplus) {
-            self.lead += 1;
-            return None;
-        }
-        (self.recorded, self.replayed, self.lead) = Default::default();
-        difference.map(|it| it.description)
-    }
-
     /// Moves the subnet's time on, with no step.
     fn wait(&self, time: u64) {
         let fabric = &mut self.subnet.lock().fabric;
         fabric.advance_clock(fabric.now().saturating_add(time));
     }
 
-    fn install_guest(&self, adapter: usize) {
-        let all = Arc::clone(&self.guests);
+    /// Adds an adapter whose memory is the recording.
+    pub(super) fn attach(&mut self) -> Result<(), Error> {
+        let handle = self.subnet.attach(Memory::new(), |_: u16| {})?;
+        let (adapter, all) = (handle.index(), Arc::clone(&self.guests));
         let tap = Some(Tap::replaying(Guest { adapter, all }));
         (self.subnet.lock().fabric).with(adapter, |hca, _| hca.memory.set_tap(tap));
+        self.adapters.insert(adapter, handle);
+        Ok(())
     }
 
     /// Empties the adapters' taps.
-    fn collect_effects(&mut self) {
+    pub(super) fn collect_effects(&mut self) {
         for (adapter, tap) in self.subnet.lock().fabric.taps() {
             let log = &mut tap.borrow_mut().log;
-            self.replayed.add(adapter, log);
+            self.progress.replayed.add(adapter, log);
             log.clear();
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::sync::Arc;
 
 use miniz_oxide::inflate::decompress_to_vec_with_limit;
 
@@ -45,10 +46,16 @@ fn expand_lz4(body: &[u8]) -> Option<Vec<u8>> {
 pub(super) struct Reader {
     source: Box<dyn Read + Send>,
     decompress: Decompress,
+    pub(super) place: Place,
+}
+
+/// How far a file has been read.
+#[derive(Clone)]
+pub(super) struct Place {
     /// Where the next frame starts.
-    offset: u64,
+    pub(super) offset: u64,
     /// The present frame, and how much of it has been taken. Items are far larger once decoded.
-    frame: Vec<u8>,
+    pub(super) frame: Arc<Vec<u8>>,
     taken: usize,
     /// What the adapters offered, as far as the file has been read.
     pub(super) offer: Offer,
@@ -78,17 +85,24 @@ impl Reader {
         Ok(Self {
             source,
             decompress,
-            offset: header.len() as u64,
-            frame: Vec::new(),
-            taken: 0,
-            offer: offers::VERSION_1,
-            was_cut: None,
+            place: Place {
+                offset: header.len() as u64,
+                frame: Arc::default(),
+                taken: 0,
+                offer: offers::VERSION_1,
+                was_cut: None,
+            },
         })
+    }
+
+    /// `rest` is the file from the place's offset on.
+    pub(super) fn go_to(&mut self, place: Place, rest: Box<dyn Read + Send>) {
+        (self.place, self.source) = (place, rest);
     }
 
     pub(super) fn damage(&self, reason: &'static str) -> ReplayError {
         ReplayError::Damaged {
-            offset: self.offset,
+            offset: self.place.offset,
             reason,
         }
     }
@@ -96,14 +110,14 @@ impl Reader {
     /// The next event, unless the file ends before its input.
     pub(super) fn next(&mut self) -> Result<Option<Recorded>, ReplayError> {
         let (mut wait, mut accesses) = (0_u64, Accesses::default());
-        while self.was_cut.is_none() {
-            if self.taken == self.frame.len() {
-                self.was_cut = (!self.read_frame()?).then_some(true);
+        while self.place.was_cut.is_none() {
+            if self.place.taken == self.place.frame.len() {
+                self.place.was_cut = (!self.read_frame()?).then_some(true);
                 continue;
             }
-            let (item, rest) = postcard::take_from_bytes(&self.frame[self.taken..])
+            let (item, rest) = postcard::take_from_bytes(&self.place.frame[self.place.taken..])
                 .map_err(|_| self.damage("an item makes no sense"))?;
-            self.taken = self.frame.len() - rest.len();
+            self.place.taken = self.place.frame.len() - rest.len();
             match item {
                 Item::Access(adapter, access) => {
                     (accesses.add(adapter, access)).map_err(|reason| self.damage(reason))?;
@@ -113,10 +127,10 @@ impl Reader {
                     let logs = accesses.logs;
                     return Ok(Some(Recorded { wait, input, logs }));
                 }
-                Item::End => self.was_cut = Some(false),
+                Item::End => self.place.was_cut = Some(false),
                 Item::Offer(members) => {
                     for (name, value) in members {
-                        offers::set(&mut self.offer, name, value).ok_or_else(|| {
+                        offers::set(&mut self.place.offer, name, value).ok_or_else(|| {
                             let name = name.chars().take(64).collect();
                             ReplayError::Unsupported { name, value }
                         })?;
@@ -147,8 +161,8 @@ impl Reader {
         }
         let frame =
             (self.decompress)(&body).ok_or_else(|| self.damage("a frame does not inflate"))?;
-        (self.frame, self.taken) = (frame, 0);
-        self.offset += (size_of_val(&header) + body.len()) as u64;
+        (self.place.frame, self.place.taken) = (frame.into(), 0);
+        self.place.offset += (size_of_val(&header) + body.len()) as u64;
         Ok(true)
     }
 }

@@ -1,5 +1,6 @@
 //! The scripts in `tests/scripts`, and `ehca run`, `ehca shell` and `ehca replay`.
 
+mod debugger;
 mod guest;
 mod kernel_loop;
 mod manual;

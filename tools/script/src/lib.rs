@@ -45,4 +45,6 @@ pub use error::{Error, ErrorKind};
 pub use session::{Session, Summary};
 // For `ehca shell` alone.
 #[doc(hidden)]
-pub use {complete::Completer, help::help, limits::MAX_SCRIPT, syntax::is_unfinished};
+pub use {
+    complete::Completer, help::help, limits::MAX_SCRIPT, syntax::is_unfinished, world::PacketsSeen,
+};

@@ -1,5 +1,7 @@
 //! Scripts, one after another, on the same adapters and variables.
 
+mod replay;
+
 use std::cell::RefCell;
 use std::io::{self, Write};
 use std::path::Path;
@@ -55,25 +57,6 @@ impl Session {
         let mut session = Self::new(subnet);
         session.world.own().is_strict = true;
         session
-    }
-
-    /// The same as [`new`](Self::new), but the adapters work only while a script waits, so that
-    /// looking at them changes nothing.
-    #[doc(hidden)]
-    pub fn frozen(subnet: &Subnet) -> Self {
-        let mut session = Self::new(subnet);
-        session.world.own().is_frozen = true;
-        session
-    }
-
-    /// Takes note of the packets that were sent while something else stepped the subnet. Up to
-    /// 65,536 events wait for this, or for the next statement.
-    #[doc(hidden)]
-    pub fn catch_up(&mut self) {
-        if let Fabric::Own(own) = &mut self.world.fabric {
-            // A mistake that no statement made fails none.
-            _ = own.follow(&mut io::sink());
-        }
     }
 
     /// Scripts reach the adapters of a running `ehca serve`, and make more there, on real time.

@@ -25,12 +25,19 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let interrupts = Interrupts::watch()?;
-    let work = |session: &mut Session| converse(session, &interrupts);
+    let work = |session: &mut Session| converse(session, &interrupts, &mut |_, _| None);
     Ok(args.target.with_session(work)?.into())
 }
 
+/// Is shown each statement's words first, and gives an exit status if they were a command of its own.
+pub(super) type Commands<'a> = &'a mut dyn FnMut(&mut Session, &[&str]) -> Option<u8>;
+
 /// Reads statements until the input ends. From a pipe it gives the worst exit status of any.
-pub(super) fn converse(session: &mut Session, interrupts: &Interrupts) -> anyhow::Result<u8> {
+pub(super) fn converse(
+    session: &mut Session,
+    interrupts: &Interrupts,
+    commands: Commands<'_>,
+) -> anyhow::Result<u8> {
     interrupts.aim_at(session);
     let mut terminal = io::stdin().is_terminal().then(Terminal::open).transpose()?;
     let (mut input, mut lines, mut worst) = (Vec::new(), 0, 0);
@@ -60,7 +67,9 @@ pub(super) fn converse(session: &mut Session, interrupts: &Interrupts) -> anyhow
         let words = words
             .split(['(', ')', '\u{feff}'])
             .flat_map(str::split_whitespace);
-        let status = match words.collect::<Vec<_>>()[..] {
+        let words: Vec<_> = words.collect();
+        let status = match words[..] {
+            _ if let Some(status) = commands(session, &words) => status,
             ["quit" | "exit"] => break,
             ["help" | "?"] => explain("")?,
             ["help" | "?", topic] => explain(topic)?,

@@ -18,6 +18,7 @@ use ehca_mmio::query::PortBlock;
 use ehca_mmio::{PAGE_SIZE, bar0};
 
 pub(crate) use own::Own;
+pub use own::PacketsSeen;
 
 use crate::adapter::{Access, Adapter, Page};
 use crate::door::Door;
@@ -75,6 +76,18 @@ impl World {
             Fabric::Own(own) => own,
             _ => unreachable!("the checker knows what is within reach"),
         }
+    }
+
+    /// Lets go of the adapters that scripts have made, and of their memory.
+    pub(crate) fn drop_adapters(&mut self) {
+        self.adapters.clear();
+        self.kept.clear();
+        self.memory_used = 0;
+    }
+
+    /// Has `mistake()` give every mistake again.
+    pub(crate) fn forget_taken_mistakes(&mut self) {
+        self.taken.clear();
     }
 
     pub(crate) fn new_adapter(&mut self) -> Outcome<Rc<Adapter>> {

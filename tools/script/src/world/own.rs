@@ -11,6 +11,10 @@ use crate::error::{Outcome, fail};
 /// An adapter, a queue pair, and a kind of packet or any.
 type Sender = (usize, u32, Option<std::mem::Discriminant<Kind>>);
 
+/// Of each sender, the latest packet and how many there have been.
+#[derive(Clone, Default)]
+pub struct PacketsSeen(HashMap<Sender, (Packet, u64)>);
+
 pub(crate) struct Own {
     pub(crate) subnet: Subnet,
     /// Whether the adapters work only while the script waits.
@@ -20,8 +24,7 @@ pub(crate) struct Own {
     /// How many sends have found no receive since anything else came of the adapters' work.
     pub(crate) fruitless_retries: u64,
     trace: Trace,
-    /// The latest packet, and how many there have been.
-    sent: HashMap<Sender, (Packet, u64)>,
+    pub(crate) sent: PacketsSeen,
 }
 
 impl Own {
@@ -33,7 +36,7 @@ impl Own {
             prints_trace: false,
             fruitless_retries: 0,
             trace: subnet.trace(),
-            sent: HashMap::new(),
+            sent: PacketsSeen::default(),
         }
     }
 
@@ -49,7 +52,7 @@ impl Own {
                     self.fruitless_retries +=
                         u64::from(matches!(packet.syndrome, Syndrome::Rnr(_)));
                     for kind in [None, Some(std::mem::discriminant(&packet.kind))] {
-                        let sent = self.sent.entry((event.adapter, qp, kind)).or_default();
+                        let sent = self.sent.0.entry((event.adapter, qp, kind)).or_default();
                         *sent = (packet, sent.1 + u64::from(packet.count()));
                     }
                 }
@@ -77,6 +80,6 @@ impl Own {
         kind: Option<Kind>,
     ) -> Option<(Packet, u64)> {
         let kind = kind.as_ref().map(std::mem::discriminant);
-        self.sent.get(&(adapter, qp, kind)).copied()
+        self.sent.0.get(&(adapter, qp, kind)).copied()
     }
 }

@@ -1,5 +1,9 @@
 //! `ehca replay`.
 
+mod breakpoint;
+mod command;
+mod debugger;
+mod history;
 mod timeline;
 
 use std::fs::File;
@@ -12,6 +16,8 @@ use ehca_device::{Replay, ReplayError};
 use ehca_script::Session;
 use serde_json::json;
 
+use self::debugger::Debugger;
+use self::history::History;
 use self::timeline::Timeline;
 use super::shell::converse;
 use crate::print::print;
@@ -32,7 +38,7 @@ pub(crate) struct Args {
     /// Print what the adapters do, as `ehca trace` does
     #[arg(long)]
     trace: bool,
-    /// Stop after event N, and open the shell there
+    /// Stop after event N, and open the shell there, where `next`, `back` and `continue` move on
     #[arg(long, value_name = "N")]
     stop_at: Option<u64>,
     /// Draw the requests and packets in Chrome's trace format, which Perfetto opens
@@ -46,13 +52,13 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let cannot = || format!("cannot replay {:?}", args.file);
     let file = File::open(&args.file).with_context(cannot)?;
-    let mut replay = Replay::open(BufReader::new(file)).with_context(cannot)?;
+    let mut replay = Replay::open(BufReader::new(file.try_clone()?)).with_context(cannot)?;
     // Made first, so that it knows the packets that were sent before the stop.
-    let mut session = args.stop_at.map(|_| Session::frozen(replay.subnet()));
+    let mut shell = (args.stop_at).map(|_| (Session::frozen(replay.subnet()), History::new()));
     let mut timeline = (args.timeline.as_ref())
         .map(|path| open_timeline(path, &args.file))
         .transpose()?;
-    let played = play(&mut replay, &args, session.as_mut(), timeline.as_mut());
+    let played = play(&mut replay, &args, shell.as_mut(), timeline.as_mut());
     // What came before a difference or damage is worth a look too.
     (timeline.map(Timeline::finish).transpose()).context("the timeline is incomplete")?;
     let mismatch = match played {
@@ -84,11 +90,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             }
         }
     }
-    if let Some(session) = &mut session {
+    if let Some((mut session, history)) = shell {
         eprintln!(
             "Stopped after event {events}. The adapters are hca0 and so on; `status` lists them."
         );
-        status = status.max(converse(session, &Interrupts::watch()?)?);
+        let mut debugger = Debugger::new(replay, file, history, &mut session)?;
+        let obey = &mut |session: &mut Session, words: &[&str]| debugger.obey(session, words);
+        status = status.max(converse(&mut session, &Interrupts::watch()?, obey)?);
     }
     Ok(status.into())
 }
@@ -107,11 +115,14 @@ fn open_timeline(path: &Path, recording: &Path) -> anyhow::Result<Timeline<BufWr
 fn play(
     replay: &mut Replay,
     args: &Args,
-    mut session: Option<&mut Session>,
+    mut shell: Option<&mut (Session, History)>,
     mut timeline: Option<&mut Timeline<BufWriter<File>>>,
 ) -> anyhow::Result<()> {
     let trace = (args.trace || timeline.is_some()).then(|| replay.subnet().trace());
     while args.stop_at != Some(replay.events()) {
+        if let Some((session, history)) = &mut shell {
+            history.note_if_due(replay, session)?;
+        }
         let event = replay.next_event();
         if let (true, Ok(Some(event))) = (args.list, &event) {
             print(format_args!("{:>7}  {event}", replay.events()))?;
@@ -125,7 +136,7 @@ fn play(
                 .add(replay.subnet(), &traced)
                 .context("cannot write the timeline")?;
         }
-        if let Some(session) = &mut session {
+        if let Some((session, _)) = &mut shell {
             session.catch_up();
         }
         if event?.is_none() {
