@@ -1,8 +1,8 @@
 #!/bin/bash
-# Debian guests under QEMU, with our module and provider on both kernels; then DKMS.
+# Debian guests under QEMU, with our module and provider on the oldest and the newest kernel; then DKMS.
 set -euo pipefail
 
-shellcheck tools/guest/boot/*.sh tools/linux/bin/*
+shellcheck tools/guest/boot/*.sh tools/linux/bin/* tests/tests/linux_guest/*.sh
 KCFLAGS=-Werror CFLAGS='-O2 -g -Werror' cargo test --workspace -- --ignored --nocapture linux_guest
 
 # DKMS, in folders of its own, against the 6.1 headers that the tests have just fetched.

@@ -40,16 +40,41 @@ impl Lab {
         vfio_user::adapter_socket(self.folder(), adapter)
     }
 
-    pub(crate) fn bare_guest(&self, number: u8, kernel: Kernel) -> Builder {
-        let builder = Guest::builder(&image(kernel)).number(number);
+    fn attach(&self, number: u8, image: &Image) -> Builder {
+        let builder = Guest::builder(image).number(number);
         builder
             .adapter(self.socket(number.into()))
             .share_read_only(self.folder())
     }
 
+    pub(crate) fn bare_guest(&self, number: u8, kernel: Kernel) -> Builder {
+        self.attach(number, &image(kernel))
+    }
+
     pub(crate) fn guest(&self, number: u8, kernel: Kernel) -> Builder {
-        let driver = Driver::build(&image(kernel), &progress).unwrap();
-        self.bare_guest(number, kernel).driver(&driver)
+        self.guest_with(number, kernel, &[])
+    }
+
+    fn guest_with(&self, number: u8, kernel: Kernel, packages: &[&str]) -> Builder {
+        let image = image(kernel).with_packages(packages, &progress).unwrap();
+        let driver = Driver::build(&image, &progress).unwrap();
+        self.attach(number, &image).driver(&driver)
+    }
+
+    /// Guest 0 runs 6.1 and has the packages. Guest 1 runs the newest kernel.
+    pub(crate) fn boot_oldest_and_newest(
+        &self,
+        packages: &[&str],
+        equip: fn(Builder) -> Builder,
+    ) -> (Guest, Guest) {
+        let (old, new) = std::thread::scope(|scope| {
+            let new = scope.spawn(|| equip(self.guest(1, Kernel::Newest)).boot().unwrap());
+            let old = equip(self.guest_with(0, Kernel::V6_1, packages)).boot();
+            (old.unwrap(), new.join().unwrap())
+        });
+        assert!(old.check("uname -r").unwrap().starts_with("6.1."));
+        assert!(!new.check("uname -r").unwrap().starts_with("6."));
+        (old, new)
     }
 
     /// Builds one of the C programs beside this file, and returns the word that runs it in a guest.
@@ -67,9 +92,12 @@ impl Lab {
         quote(program.to_str().unwrap())
     }
 
-    fn status(&self) -> Status {
-        let mut control = control::Client::connect(self.folder()).unwrap();
-        control.status().unwrap()
+    pub(crate) fn control(&self) -> control::Client {
+        control::Client::connect(self.folder()).unwrap()
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        self.control().status().unwrap()
     }
 
     /// An adapter's queue pairs, completion queues, regions, windows and event queues.
@@ -90,6 +118,11 @@ impl Lab {
             .iter()
             .map(|adapter| adapter.counters.bytes_sent)
             .sum()
+    }
+
+    pub(crate) fn mistakes(&self) -> u64 {
+        let adapters = self.status().adapters;
+        adapters.iter().map(|it| it.counters.mistakes).sum()
     }
 
     pub(crate) fn assert_no_mistakes(&self) {

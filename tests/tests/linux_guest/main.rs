@@ -2,15 +2,19 @@
 //!
 //! Booting under TCG is slow, so each test makes many checks in the same guests.
 
+mod by_hand;
+mod conformance;
 mod lab;
 mod recovery;
 mod stock;
+mod storage;
 
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use conformance::Conformance;
 use ehca_collectives::Outbox;
 use ehca_driver::{Connection, Context, Endpoint, QpOptions, Work};
 use ehca_guest::{Guest, Kernel};
@@ -39,15 +43,7 @@ fn linux_guest_completes_h_query_hca_into_its_own_memory() {
 #[ignore = "downloads QEMU and Debian"]
 fn linux_guest_pair_runs_stock_tools_and_recovers() {
     let lab = Lab::new(3);
-    let boot = |number, kernel| lab.guest(number, kernel).boot().unwrap();
-    let (old, new) = step("boot", || {
-        std::thread::scope(|scope| {
-            let new = scope.spawn(|| boot(1, Kernel::V6_12));
-            (boot(0, Kernel::V6_1), new.join().unwrap())
-        })
-    });
-    assert!(old.check("uname -r").unwrap().starts_with("6.1."));
-    assert!(new.check("uname -r").unwrap().starts_with("6.12."));
+    let (old, new) = step("boot", || lab.boot_oldest_and_newest(&[], |guest| guest));
     let idle = [lab.resources(0), lab.resources(1)];
 
     step("ibv_devinfo", || [&old, &new].map(stock::devinfo));
@@ -71,11 +67,24 @@ fn linux_guest_pair_runs_stock_tools_and_recovers() {
         let script = format!("for name in {names}; do {program} $name || exit; done");
         [&old, &new].map(|guest| guest.check(&script).unwrap())
     });
+    step("conformance", || {
+        let program = Conformance::compile(&lab);
+        program.check_host();
+        [&old, &new].map(|guest| program.check_guest(guest))
+    });
     eventually("all is freed", || {
         [lab.resources(0), lab.resources(1)] == idle
     });
     for guest in [&old, &new] {
         recovery::assert_no_warning(guest);
+    }
+
+    // This is last, because the kernels log its timeouts and keep its completion queues.
+    let mistakes = lab.mistakes();
+    step("NVMe-oF", || storage::nvme_with_faults(&lab, &new, &old));
+    assert_eq!(lab.mistakes(), mistakes);
+    for guest in [&old, &new] {
+        recovery::assert_not_tainted(guest);
     }
 }
 

@@ -30,11 +30,16 @@ fn kernel_objects(guest: &Guest) -> String {
     guest.check(&script).unwrap()
 }
 
-pub(crate) fn assert_no_warning(guest: &Guest) {
+pub(crate) fn assert_not_tainted(guest: &Guest) {
     let tainted = guest.check("cat /proc/sys/kernel/tainted").unwrap();
     let log = guest.check("dmesg").unwrap();
     // Only the two marks of an unsigned module from outside the tree. WARN and BUG have others.
     assert_eq!(tainted.trim(), (1 << 12 | 1 << 13).to_string(), "{log}");
+}
+
+pub(crate) fn assert_no_warning(guest: &Guest) {
+    assert_not_tainted(guest);
+    let log = guest.check("dmesg").unwrap();
     for trouble in [
         "Call Trace",
         "timing out",

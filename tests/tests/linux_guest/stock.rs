@@ -114,5 +114,5 @@ pub(crate) fn python_tests(guest: &Guest) {
     let is_pass = |line: &&str| *line == "ok" || line.ends_with("... ok");
     let passes = report.lines().filter(is_pass).count();
     eprintln!("{passes} of rdma-core's tests pass");
-    assert!(output.status == 0 && passes >= 70, "{report}");
+    assert!(output.status == 0 && passes >= 97, "{report}");
 }

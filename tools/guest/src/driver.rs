@@ -16,7 +16,7 @@ macro_rules! sources {
 
 /// An installed `ehca` has no source tree, so it carries these.
 const SOURCES: &[(&str, &str)] = sources![
-    "Makefile" "dkms.conf" "bin/ehca-benchmark" "bin/ehca-up"
+    "Makefile" "dkms.conf" "bin/ehca-benchmark" "bin/ehca-nvme" "bin/ehca-soft-roce" "bin/ehca-up"
     "include/ehca.h" "include/ehca_abi.h" "include/ehca_rings.h"
     "module/Kbuild" "module/compat.h" "module/cq.c" "module/device.c" "module/events.c" "module/hypercall.c"
     "module/ib_ehca.h" "module/main.c" "module/memory.c" "module/post.c" "module/qp.c"

@@ -26,7 +26,7 @@ struct ehca_ring_info {
 	__u32 capacity;		/* entries that may be outstanding */
 };
 
-/* Follows the response to the creation of a CQ, QP or SRQ. */
+/* Follows the response to the creation of a CQ, QP or SRQ, and to the resizing of a CQ. */
 struct ehca_queue_info {
 	__aligned_u64 memory_key;	/* an offset for mmap */
 	__aligned_u64 memory_size;

@@ -181,6 +181,17 @@ static inline __u8 ehca_operation(__u8 service, enum verb(wr_opcode) opcode)
 	case VERB(WR_SEND):
 	case VERB(WR_SEND_WITH_IMM):
 		return EHCA_OPERATION_SEND;
+	case VERB(WR_SEND_WITH_INV):
+		return reliable ? EHCA_OPERATION_SEND : 0;
+	case VERB(WR_LOCAL_INV):
+		return connected ? EHCA_OPERATION_LOCAL_INVALIDATE : 0;
+#ifdef __KERNEL__
+	case IB_WR_REG_MR:
+		return connected ? EHCA_OPERATION_FAST_REGISTER : 0;
+#else
+	case IBV_WR_BIND_MW:
+		return connected ? EHCA_OPERATION_BIND_TYPE_2 : 0;
+#endif
 	case VERB(WR_RDMA_WRITE):
 	case VERB(WR_RDMA_WRITE_WITH_IMM):
 		return connected ? EHCA_OPERATION_RDMA_WRITE : 0;
@@ -213,6 +224,14 @@ static inline void ehca_set_immediate(struct ehca_wqe_header *wqe, __be32 value)
 {
 	wqe->wr_flag |= EHCA_WORK_FLAG_IMMEDIATE;
 	wqe->immediate_data = value;
+}
+
+/* For a local invalidation, or a send that invalidates a key of its receiver. */
+static inline void ehca_set_invalidation(struct ehca_wqe_header *wqe, __u32 key)
+{
+	if (wqe->optype == EHCA_OPERATION_SEND)
+		wqe->wr_flag |= EHCA_WORK_FLAG_INVALIDATE;
+	wqe->immediate_data = cpu_to_be32(key);
 }
 
 /* The operands matter only to atomics. */
@@ -265,6 +284,15 @@ static inline struct ehca_cqe *ehca_cq_peek(const struct ehca_cq_ring *cq, __u32
 	return &cq->entries[slot];
 }
 
+static inline __u32 ehca_cq_unread(const struct ehca_cq_ring *cq)
+{
+	__u32 unread = 0;
+
+	while (unread < cq->slots && ehca_cq_peek(cq, unread))
+		unread++;
+	return unread;
+}
+
 /* The entry stays readable until ehca_cq_release(). */
 static inline void ehca_cq_advance(struct ehca_cq_ring *cq)
 {
@@ -299,10 +327,7 @@ static inline bool ehca_is_receive(const struct ehca_cqe *cqe)
 /* Removes a stopped queue pair's completions, and returns how many were receives. */
 static inline __u32 ehca_cq_forget(struct ehca_cq_ring *cq, __u32 qp_number)
 {
-	__u32 unread = 0, removed = 0, receives = 0;
-
-	while (unread < cq->slots && ehca_cq_peek(cq, unread))
-		unread++;
+	__u32 unread = ehca_cq_unread(cq), removed = 0, receives = 0;
 
 	/* Older entries move up into the gaps, so the device's position is unchanged. */
 	while (unread--) {
@@ -371,8 +396,16 @@ static inline enum verb(wc_opcode) ehca_wc_opcode(__u8 operation)
 		return VERB(WC_RECV);
 	case EHCA_OPERATION_RECV_RDMA_WITH_IMM:
 		return VERB(WC_RECV_RDMA_WITH_IMM);
+#ifdef __KERNEL__
+	case EHCA_OPERATION_FAST_REGISTER:
+		return IB_WC_REG_MR;
+#else
 	case EHCA_OPERATION_BIND_MW:
-		return VERB(WC_BIND_MW);
+	case EHCA_OPERATION_BIND_TYPE_2:
+		return IBV_WC_BIND_MW;
+#endif
+	case EHCA_OPERATION_LOCAL_INVALIDATE:
+		return VERB(WC_LOCAL_INV);
 	case EHCA_OPERATION_FETCH_ADD:
 		return VERB(WC_FETCH_ADD);
 	case EHCA_OPERATION_COMP_SWAP:
@@ -386,7 +419,7 @@ static inline enum verb(wc_opcode) ehca_wc_opcode(__u8 operation)
 	}
 }
 
-/* Fills all but the id, the queue pair and the immediate data. */
+/* Fills all but the id, the queue pair, and the immediate data or invalidated key. */
 static inline void ehca_read_cqe(const struct ehca_cqe *cqe, struct verb(wc) *wc)
 {
 	__u32 status = be32_to_cpu(cqe->status);

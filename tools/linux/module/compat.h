@@ -19,6 +19,16 @@ typedef struct ib_udata ehca_cq_caller;
 #define EHCA_DMAH_PARAMETER
 #endif
 
+#ifndef EHCA_HAS_RESIZE_USER_CQ
+#define resize_user_cq resize_cq
+#endif
+
+#ifdef EHCA_HAS_UNSIGNED_CQ_SIZE
+typedef unsigned int ehca_cq_size;
+#else
+typedef int ehca_cq_size;
+#endif
+
 #ifndef EHCA_HAS_UMEM_GET_VA
 #define ib_umem_get_va ib_umem_get
 #endif

@@ -3,6 +3,22 @@
 
 #include "ib_ehca.h"
 
+static int ehca_allocate_cq(struct ehca_dev *dev, u32 vector, u32 token, u32 entries,
+			    struct ehca_outputs *out, struct ehca_queue_info *info)
+{
+	int err;
+
+	if (!entries || entries > dev->ib.attrs.max_cqe || vector >= dev->ib.num_comp_vectors)
+		return -EINVAL;
+	err = ehca_allocate(dev, out, CQ, 0, dev->eqs[vector].handle, token, entries);
+	if (err)
+		return err;
+	info->primary.entry_size = sizeof(struct ehca_cqe);
+	info->primary.slots = out->r8 * PAGE_SIZE / sizeof(struct ehca_cqe);
+	info->primary.capacity = out->r7;
+	return 0;
+}
+
 static int ehca_create_cq(struct ib_cq *ibcq, const struct ib_cq_init_attr *attr,
 			  ehca_cq_caller *caller)
 {
@@ -15,18 +31,13 @@ static int ehca_create_cq(struct ib_cq *ibcq, const struct ib_cq_init_attr *attr
 
 	if (attr->flags)
 		return -EOPNOTSUPP;
-	if (!attr->cqe || attr->cqe > dev->ib.attrs.max_cqe)
-		return -EINVAL;
 
 	err = ehca_table_reserve(&dev->cqs, EHCA_TOKENS, &cq->token);
 	if (err)
 		return err;
-	err = ehca_allocate(dev, &out, CQ, 0, dev->eq.handle, cq->token, attr->cqe);
+	err = ehca_allocate_cq(dev, attr->comp_vector, cq->token, attr->cqe, &out, &info);
 	if (err)
 		goto erase;
-	info.primary.entry_size = sizeof(struct ehca_cqe);
-	info.primary.slots = out.r8 * PAGE_SIZE / sizeof(struct ehca_cqe);
-	info.primary.capacity = out.r7;
 	cq->queue = ehca_queue_create(dev, out.r4, out.r9, &info);
 	err = PTR_ERR_OR_ZERO(cq->queue);
 	if (err)
@@ -34,6 +45,7 @@ static int ehca_create_cq(struct ib_cq *ibcq, const struct ib_cq_init_attr *attr
 
 	ibcq->cqe = info.primary.capacity;
 	spin_lock_init(&cq->lock);
+	mutex_init(&cq->resize_lock);
 	if (udata)
 		err = ehca_queue_export(cq->queue, udata, false);
 	else
@@ -49,11 +61,51 @@ erase:
 	return err;
 }
 
+/*
+ * A second CQ gives up its ring and is freed. Its memory then lasts as long as the
+ * first needs it. The provider moves the unread entries over.
+ */
+static int ehca_resize_cq(struct ib_cq *ibcq, ehca_cq_size entries, struct ib_udata *udata)
+{
+	struct ehca_dev *dev = to_ehca(dev, ibcq->device);
+	struct ehca_cq *cq = to_ehca(cq, ibcq);
+	struct ehca_queue_info info = {};
+	struct ehca_queue *donor;
+	struct ehca_outputs out;
+	int err;
+
+	if (!udata)
+		return -EOPNOTSUPP;
+	err = ehca_allocate_cq(dev, 0, cq->token, entries, &out, &info);
+	if (err)
+		return err;
+	donor = ehca_queue_create_unshadowed(dev, out.r4, out.r9, &info);
+	if (IS_ERR(donor))
+		return PTR_ERR(donor);
+
+	mutex_lock(&cq->resize_lock);
+	err = ehca_queue_export(donor, udata, false) ?:
+	      ehca_call(dev, EHCA_H_RESIZE_CQ, cq->queue->handle, donor->handle);
+	if (!err) {
+		if (!ehca_free(dev, donor->handle))
+			donor->handle = 0;
+		ibcq->cqe = info.primary.capacity;
+		swap(cq->queue->uses[0], donor);
+	}
+	mutex_unlock(&cq->resize_lock);
+	/* This is now whichever ring the device does not use. */
+	if (donor)
+		ehca_queue_destroy(donor);
+	return err;
+}
+
 static int ehca_destroy_cq(struct ib_cq *ibcq, struct ib_udata *udata)
 {
 	struct ehca_cq *cq = to_ehca(cq, ibcq);
 
 	xa_erase_irq(&cq->queue->dev->cqs.objects, cq->token);
+	if (cq->queue->uses[0])
+		ehca_queue_withdraw(cq->queue->uses[0]);
 	ehca_queue_destroy(cq->queue);
 	return 0;
 }
@@ -66,6 +118,10 @@ static void ehca_complete(struct ehca_qp *qp, const struct ehca_cqe *cqe, struct
 		.port_num = qp->ib.port,
 	};
 	ehca_read_cqe(cqe, wc);
+	if (cqe->w_completion_flags & EHCA_COMPLETION_FLAG_INVALIDATED) {
+		wc->wc_flags |= IB_WC_WITH_INVALIDATE;
+		wc->ex.invalidate_rkey = be32_to_cpu(cqe->immediate_data);
+	}
 
 	if (!ehca_is_receive(cqe)) {
 		wc->wr_id = ehca_wq_complete(&qp->sq, cqe);
@@ -159,6 +215,7 @@ const struct ib_device_ops ehca_cq_ops = {
 	.destroy_cq = ehca_destroy_cq,
 	.poll_cq = ehca_poll_cq,
 	.req_notify_cq = ehca_req_notify_cq,
+	.resize_user_cq = ehca_resize_cq,
 
 	INIT_RDMA_OBJ_SIZE(ib_cq, ehca_cq, ib),
 };

@@ -32,7 +32,9 @@ static int ehca_query_device(struct ib_device *ibdev, struct ib_device_attr *att
 		.hw_ver = be32_to_cpu(hca->hw_ver),
 		.device_cap_flags = IB_DEVICE_AUTO_PATH_MIG | IB_DEVICE_PORT_ACTIVE_EVENT |
 				    IB_DEVICE_SYS_IMAGE_GUID | IB_DEVICE_RC_RNR_NAK_GEN |
-				    IB_DEVICE_MEM_WINDOW,
+				    IB_DEVICE_MEM_WINDOW | IB_DEVICE_MEM_WINDOW_TYPE_2B |
+				    IB_DEVICE_MEM_MGT_EXTENSIONS,
+		.max_fast_reg_page_list_len = EHCA_EXTENSION_MAX_FAST_PAGES,
 		.max_mr_size = be64_to_cpu(hca->max_mr_size),
 		.page_size_cap = SZ_4K,
 		.max_pd = be32_to_cpu(hca->max_pd),
@@ -246,10 +248,10 @@ static int ehca_create_ah(struct ib_ah *ibah, struct rdma_ah_init_attr *init,
 	av->slid_path_bits = rdma_ah_get_path_bits(attr);
 	av->pmtu = EHCA_MTU_BYTES_4096;
 	if (rdma_ah_get_ah_flags(attr) & IB_AH_GRH) {
-		av->lnh = EHCA_WQE_LNH_GRH;
-		av->grh_word_0 = cpu_to_be64(EHCA_PUT(EHCA_AV_GRH_TRAFFIC_CLASS, grh->traffic_class) |
-					     EHCA_PUT(EHCA_AV_GRH_FLOW_LABEL, grh->flow_label) |
-					     EHCA_PUT(EHCA_AV_GRH_HOP_LIMIT, grh->hop_limit));
+		av->lnh = EHCA_WQE_LNH_GRH | EHCA_WQE_LNH_WIRE_GRH;
+		av->grh_word_0 = cpu_to_be64(EHCA_PUT(EHCA_QPEDX_PHH_TRAFFIC_CLASS, grh->traffic_class) |
+					     EHCA_PUT(EHCA_QPEDX_PHH_FLOW_LABEL, grh->flow_label) |
+					     EHCA_PUT(EHCA_QPEDX_PHH_HOP_LIMIT, grh->hop_limit));
 		av->grh_word_1 = grh->sgid_attr->gid.global.subnet_prefix;
 		av->grh_word_2 = grh->sgid_attr->gid.global.interface_id;
 		av->grh_word_3 = grh->dgid.global.subnet_prefix;

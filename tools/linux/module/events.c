@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-3-Clause
-/* The event queue, the notification queue, and the watch for a server that has died. */
+/* The event queues, the notification queue, and the watch for a server that has died. */
 
 #include <linux/interrupt.h>
 
@@ -122,11 +122,11 @@ static void ehca_dispatch(struct ehca_dev *dev, u64 entry)
 
 static irqreturn_t ehca_eq_interrupt(int irq, void *data)
 {
-	struct ehca_dev *dev = data;
+	struct ehca_eq *eq = data;
 	u64 entry;
 
-	while (ehca_eq_next(&dev->eq, &entry))
-		ehca_dispatch(dev, entry);
+	while (ehca_eq_next(eq, &entry))
+		ehca_dispatch(eq->dev, entry);
 	return IRQ_HANDLED;
 }
 
@@ -263,6 +263,7 @@ static int ehca_eq_create(struct ehca_dev *dev, struct ehca_eq *eq, u64 controls
 	err = ehca_allocate(dev, &out, EQ, controls, entries);
 	if (err)
 		return err;
+	eq->dev = dev;
 	eq->handle = out.r4;
 	eq->valid = true;
 	eq->irq = pci_irq_vector(dev->pci, out.r9);
@@ -276,39 +277,55 @@ static int ehca_eq_create(struct ehca_dev *dev, struct ehca_eq *eq, u64 controls
 	return err;
 }
 
+static int ehca_add_vector(struct ehca_dev *dev)
+{
+	unsigned int index = dev->ib.num_comp_vectors;
+	struct ehca_eq *eq = &dev->eqs[index];
+	/* A CQ has one event pending at most, and a QP's events need a verb between them. */
+	u32 entries = be32_to_cpu(dev->limits.max_cq) + (index ? 0 : be32_to_cpu(dev->limits.max_qp));
+	int err = ehca_eq_create(dev, eq, EHCA_ALLOC_CONTROLS_INTERRUPT_MASK, entries);
+
+	if (err)
+		return err;
+	err = request_irq(eq->irq, ehca_eq_interrupt, 0, "ehca-events", eq);
+	if (err)
+		ehca_eq_destroy(dev, eq);
+	else
+		dev->ib.num_comp_vectors++;
+	return err;
+}
+
 int ehca_start_events(struct ehca_dev *dev)
 {
-	/* A CQ has one event pending at most, and a QP's events need a verb between them. */
-	u32 entries = be32_to_cpu(dev->limits.max_cq) + be32_to_cpu(dev->limits.max_qp);
+	/* One for each processor, and enough that a program can always keep two queues apart. */
+	int wanted = clamp_t(int, num_online_cpus(), 2, EHCA_MAX_VECTORS);
+	int granted = pci_alloc_irq_vectors(dev->pci, 2, 1 + wanted, PCI_IRQ_MSIX);
 	int err;
 
-	err = pci_alloc_irq_vectors(dev->pci, 2, 2, PCI_IRQ_MSIX);
-	if (err < 0)
-		return err;
-	err = ehca_eq_create(dev, &dev->eq, EHCA_ALLOC_CONTROLS_INTERRUPT_MASK, entries);
-	if (err)
-		goto free_vectors;
+	if (granted < 0)
+		return granted;
 	err = ehca_eq_create(dev, &dev->neq, EHCA_ALLOC_CONTROLS_NOTIFICATION_QUEUE_MASK,
 			     EHCA_NEQ_ENTRIES);
+	if (err) {
+		pci_free_irq_vectors(dev->pci);
+		return err;
+	}
+	while (!err && dev->ib.num_comp_vectors < granted - 1)
+		err = ehca_add_vector(dev);
 	if (err)
-		goto destroy_eq;
-	err = request_irq(dev->eq.irq, ehca_eq_interrupt, 0, "ehca-events", dev);
-	if (!err)
-		return 0;
-
-	ehca_eq_destroy(dev, &dev->neq);
-destroy_eq:
-	ehca_eq_destroy(dev, &dev->eq);
-free_vectors:
-	pci_free_irq_vectors(dev->pci);
+		ehca_stop_events(dev);
 	return err;
 }
 
 void ehca_stop_events(struct ehca_dev *dev)
 {
-	free_irq(dev->eq.irq, dev);
+	struct ehca_eq *eq;
+
+	for (eq = dev->eqs; eq < dev->eqs + dev->ib.num_comp_vectors; eq++) {
+		free_irq(eq->irq, eq);
+		ehca_eq_destroy(dev, eq);
+	}
 	ehca_eq_destroy(dev, &dev->neq);
-	ehca_eq_destroy(dev, &dev->eq);
 	pci_free_irq_vectors(dev->pci);
 }
 

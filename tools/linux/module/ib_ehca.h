@@ -24,6 +24,8 @@
 
 #define EHCA_LIST_ENTRIES	(EHCA_PAGE_SIZE / sizeof(__be64))
 #define EHCA_MAX_PORTS		2
+/* The device has 16 event queues, and one is for notifications. */
+#define EHCA_MAX_VECTORS	15
 #define EHCA_MAX_SGE		32
 #define EHCA_MAX_SRQ_SGE	4
 /* What a UD send of 1 KiB leaves. */
@@ -56,16 +58,17 @@ struct ehca_mapping {
 struct ehca_queue {
 	struct kref kref;
 	struct ehca_dev *dev;
-	u64 handle;
+	u64 handle;			/* 0 if only the memory is left */
 	u64 registers;			/* an offset in BAR2 */
 	struct ehca_buffer memory;	/* starts with a struct ehca_queue_page */
 	struct ehca_queue_info info;
-	struct ehca_queue *uses[3];	/* CQs and an SRQ */
+	struct ehca_queue *uses[3];	/* a QP's CQs and SRQ, or a resized CQ's ring */
 	struct ehca_mapping memory_map;
 	struct ehca_mapping registers_map;
 };
 
 struct ehca_eq {
+	struct ehca_dev *dev;
 	u64 handle;
 	struct ehca_buffer ring;
 	u32 slot;
@@ -101,7 +104,7 @@ struct ehca_dev {
 
 	struct ehca_query_hca limits;
 	struct ehca_port ports[EHCA_MAX_PORTS];
-	struct ehca_eq eq;
+	struct ehca_eq eqs[EHCA_MAX_VECTORS];	/* the first also has all other events */
 	struct ehca_eq neq;
 	struct delayed_work watchdog;
 
@@ -129,8 +132,17 @@ struct ehca_ah {
 struct ehca_mr {
 	struct ib_mr ib;
 	u64 handle;
-	struct ib_umem *umem;
+
+	/* A process's region. */
+	struct ib_umem *umem;	/* NULL if it is empty */
+	u64 start;
 	int access;
+
+	/* A fast region. */
+	__be64 *pages;
+	dma_addr_t pages_dma;
+	u32 page_count;
+	u32 max_pages;
 };
 
 struct ehca_mw {
@@ -144,6 +156,7 @@ struct ehca_cq {
 	u32 token;
 	spinlock_t lock;	/* for ring; taken before a work queue's lock */
 	struct ehca_cq_ring ring;
+	struct mutex resize_lock;
 };
 
 struct ehca_srq {
@@ -233,9 +246,12 @@ int ehca_register_pages(struct ehca_dev *dev, u64 handle, u8 type, const dma_add
 			unsigned int count);
 struct ehca_queue *ehca_queue_create(struct ehca_dev *dev, u64 handle, u64 registers,
 				     const struct ehca_queue_info *info);
+struct ehca_queue *ehca_queue_create_unshadowed(struct ehca_dev *dev, u64 handle, u64 registers,
+						const struct ehca_queue_info *info);
 void ehca_queue_use(struct ehca_queue *queue, unsigned int index, struct ehca_queue *other);
 int ehca_queue_export(struct ehca_queue *queue, struct ib_udata *udata, bool registers);
 void ehca_queue_stop(struct ehca_queue *queue);
+void ehca_queue_withdraw(struct ehca_queue *queue);
 void ehca_queue_destroy(struct ehca_queue *queue);
 int ehca_table_reserve(struct ehca_table *table, struct xa_limit limit, u32 *token);
 void ehca_table_fill(struct ehca_table *table, u32 token, void *object);

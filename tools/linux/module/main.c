@@ -8,6 +8,9 @@
 #define EHCA_FEATURES								\
 	(EHCA_FEATURE_FLUSH_COMPLETIONS | EHCA_FEATURE_QP_ACCESS_FLAGS |	\
 	 EHCA_FEATURE_SHADOW_DOORBELLS | EHCA_FEATURE_DIRECT_REGIONS |		\
+	 EHCA_FEATURE_FAST_REGISTRATION | EHCA_FEATURE_DEEP_READS |		\
+	 EHCA_FEATURE_RESIZE_CQ | EHCA_FEATURE_EMPTY_REGIONS |			\
+	 EHCA_FEATURE_WIDE_FLOW_LABELS |					\
 	 (IS_ENABLED(CONFIG_CPU_BIG_ENDIAN) ? 0 : EHCA_FEATURE_LITTLE_ENDIAN_ATOMICS))
 
 static int ehca_negotiate(struct ehca_dev *dev)
@@ -69,7 +72,6 @@ static int ehca_register(struct ehca_dev *dev)
 	ib->node_type = RDMA_NODE_IB_CA;
 	ib->node_guid = dev->limits.node_guid;
 	ib->phys_port_cnt = min_t(u32, be32_to_cpu(dev->limits.num_ports), EHCA_MAX_PORTS);
-	ib->num_comp_vectors = 1;
 	ib->dev.parent = &dev->pci->dev;
 	strscpy(ib->node_desc, "Emulated eHCA", sizeof(ib->node_desc));
 

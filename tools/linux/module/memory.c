@@ -7,8 +7,10 @@
 
 #define EHCA_ACCESS_FLAGS							\
 	(IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE | IB_ACCESS_REMOTE_READ | \
-	 IB_ACCESS_REMOTE_ATOMIC | IB_ACCESS_MW_BIND | IB_ACCESS_HUGETLB | IB_ACCESS_OPTIONAL)
+	 IB_ACCESS_REMOTE_ATOMIC | IB_ACCESS_MW_BIND | IB_ZERO_BASED | IB_ACCESS_HUGETLB | \
+	 IB_ACCESS_OPTIONAL)
 
+/* The length of a fast region is its most pages. */
 static struct ehca_mr *ehca_mr_create(struct ib_pd *pd, u64 iova, u64 length, int access,
 				      u8 page_size)
 {
@@ -37,12 +39,16 @@ static struct ehca_mr *ehca_mr_create(struct ib_pd *pd, u64 iova, u64 length, in
 
 static int ehca_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
 {
+	struct ehca_dev *dev = to_ehca(dev, ibmr->device);
 	struct ehca_mr *mr = to_ehca(mr, ibmr);
 	/* The device refuses while a window is bound to the region. */
-	int err = ehca_free(to_ehca(dev, ibmr->device), mr->handle);
+	int err = ehca_free(dev, mr->handle);
 
 	if (err)
 		return err;
+	if (mr->pages)
+		dma_free_coherent(&dev->pci->dev, mr->max_pages * sizeof(*mr->pages), mr->pages,
+				  mr->pages_dma);
 	ib_umem_release(mr->umem);
 	kfree(mr);
 	return 0;
@@ -53,6 +59,44 @@ static struct ib_mr *ehca_get_dma_mr(struct ib_pd *pd, int access)
 	struct ehca_mr *mr = ehca_mr_create(pd, 0, U64_MAX, access, EHCA_PAGE_SIZE_DIRECT);
 
 	return IS_ERR(mr) ? ERR_CAST(mr) : &mr->ib;
+}
+
+static struct ib_mr *ehca_alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pages)
+{
+	struct ehca_mr *mr;
+
+	if (type != IB_MR_TYPE_MEM_REG || !max_pages || max_pages > EHCA_EXTENSION_MAX_FAST_PAGES)
+		return ERR_PTR(-EINVAL);
+	mr = ehca_mr_create(pd, 0, max_pages, 0, EHCA_PAGE_SIZE_FAST);
+	if (IS_ERR(mr))
+		return ERR_CAST(mr);
+	mr->max_pages = max_pages;
+	mr->pages = dma_alloc_coherent(&to_ehca(dev, pd->device)->pci->dev,
+				       max_pages * sizeof(*mr->pages), &mr->pages_dma, GFP_KERNEL);
+	if (mr->pages)
+		return &mr->ib;
+	ehca_dereg_mr(&mr->ib, NULL);
+	return ERR_PTR(-ENOMEM);
+}
+
+static int ehca_add_page(struct ib_mr *ibmr, u64 address)
+{
+	struct ehca_mr *mr = to_ehca(mr, ibmr);
+
+	if (mr->page_count == mr->max_pages)
+		return -ENOMEM;
+	mr->pages[mr->page_count++] = cpu_to_be64(address);
+	return 0;
+}
+
+/* The device reads the list when it comes to the IB_WR_REG_MR that follows. */
+static int ehca_map_mr_sg(struct ib_mr *ibmr, struct scatterlist *list, int count,
+			  unsigned int *offset)
+{
+	if (ibmr->page_size != EHCA_PAGE_SIZE)
+		return -EINVAL;
+	to_ehca(mr, ibmr)->page_count = 0;
+	return ib_sg_to_pages(ibmr, list, count, offset, ehca_add_page);
 }
 
 static int ehca_register_umem(struct ehca_dev *dev, struct ehca_mr *mr)
@@ -87,16 +131,19 @@ static int ehca_register_umem(struct ehca_dev *dev, struct ehca_mr *mr)
 
 static struct ib_mr *ehca_pin_region(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access)
 {
-	struct ib_umem *umem;
+	struct ib_umem *umem = NULL;
 	struct ehca_mr *mr;
 	int err;
 
 	if (access & ~EHCA_ACCESS_FLAGS)
 		return ERR_PTR(-EOPNOTSUPP);
+	if (access & IB_ZERO_BASED)
+		iova = 0;
 	if (offset_in_page(start ^ iova))
 		return ERR_PTR(-EINVAL);
 
-	umem = ib_umem_get_va(pd->device, start, length, access);
+	if (length)
+		umem = ib_umem_get_va(pd->device, start, length, access);
 	if (IS_ERR(umem))
 		return ERR_CAST(umem);
 	mr = ehca_mr_create(pd, iova, length, access, EHCA_PAGE_SIZE_SIZE_4K);
@@ -105,9 +152,10 @@ static struct ib_mr *ehca_pin_region(struct ib_pd *pd, u64 start, u64 length, u6
 		return ERR_CAST(mr);
 	}
 	mr->umem = umem;
+	mr->start = start;
 	mr->ib.iova = iova;
 	mr->ib.length = length;
-	err = ehca_register_umem(to_ehca(dev, pd->device), mr);
+	err = umem ? ehca_register_umem(to_ehca(dev, pd->device), mr) : 0;
 	if (err) {
 		ehca_dereg_mr(&mr->ib, NULL);
 		return ERR_PTR(err);
@@ -137,12 +185,14 @@ static struct ib_mr *ehca_rereg_user_mr(struct ib_mr *ibmr, int flags, u64 start
 		return ERR_PTR(-EOPNOTSUPP);
 	if (flags & IB_MR_REREG_TRANS)
 		return ehca_pin_region(pd, start, length, iova, access);
+	if (!old->umem || (access ^ old->access) & IB_ZERO_BASED)
+		return ehca_pin_region(pd, old->start, ibmr->length, old->start, access);
 	/* Pages that were pinned for reading may be shared with a file or another process. */
 	if (ib_access_writable(access) && !old->umem->writable)
-		return ehca_pin_region(pd, old->umem->address, old->umem->length, ibmr->iova, access);
+		return ehca_pin_region(pd, old->start, ibmr->length, ibmr->iova, access);
 
 	err = ehca_call(to_ehca(dev, pd->device), EHCA_H_REREGISTER_PMR, old->handle, ibmr->iova,
-			old->umem->length,
+			ibmr->length,
 			EHCA_PUT(EHCA_REGION_CONTROLS_ACCESS_WORD, ehca_rights(access)) |
 			EHCA_PUT(EHCA_REGION_CONTROLS_PD, to_ehca(pd, pd)->number), 0);
 	if (err)
@@ -156,9 +206,9 @@ static int ehca_alloc_mw(struct ib_mw *ibmw, struct ib_udata *udata)
 	struct ehca_outputs out;
 	int err;
 
-	if (ibmw->type != IB_MW_TYPE_1)
-		return -EOPNOTSUPP;
-	err = ehca_allocate(to_ehca(dev, ibmw->device), &out, MW, 0, to_ehca(pd, ibmw->pd)->number);
+	err = ehca_allocate(to_ehca(dev, ibmw->device), &out, MW,
+			    EHCA_PUT(EHCA_ALLOC_CONTROLS_TYPE_2_WINDOW, ibmw->type == IB_MW_TYPE_2),
+			    to_ehca(pd, ibmw->pd)->number);
 	if (err)
 		return err;
 	to_ehca(mw, ibmw)->handle = out.r4;
@@ -172,10 +222,12 @@ static int ehca_dealloc_mw(struct ib_mw *ibmw)
 }
 
 const struct ib_device_ops ehca_memory_ops = {
+	.alloc_mr = ehca_alloc_mr,
 	.alloc_mw = ehca_alloc_mw,
 	.dealloc_mw = ehca_dealloc_mw,
 	.dereg_mr = ehca_dereg_mr,
 	.get_dma_mr = ehca_get_dma_mr,
+	.map_mr_sg = ehca_map_mr_sg,
 	.reg_user_mr = ehca_reg_user_mr,
 	.rereg_user_mr = ehca_rereg_user_mr,
 

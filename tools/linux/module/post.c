@@ -3,6 +3,21 @@
 
 #include "ib_ehca.h"
 
+static void ehca_set_registration(struct ehca_wqe_header *wqe, const struct ib_reg_wr *wr)
+{
+	struct ehca_wqe_fast_register *request = (void *)wqe + EHCA_WQE_FAST_REGISTER_OFFSET;
+	const struct ehca_mr *mr = to_ehca(mr, wr->mr);
+
+	*request = (struct ehca_wqe_fast_register) {
+		.virtual_address = cpu_to_be64(mr->ib.iova),
+		.length = cpu_to_be64(mr->ib.length),
+		.page_list = cpu_to_be64(mr->pages_dma),
+		.key = cpu_to_be32(wr->key),
+		.access_word = cpu_to_be32(EHCA_PAGE_SIZE_SIZE_4K << 24 | ehca_rights(wr->access)),
+		.first_offset = cpu_to_be32(mr->ib.iova % EHCA_PAGE_SIZE),
+	};
+}
+
 static int ehca_write_send(struct ehca_qp *qp, const struct ib_send_wr *wr)
 {
 	u8 operation = ehca_operation(qp->sq.service, wr->opcode);
@@ -17,6 +32,13 @@ static int ehca_write_send(struct ehca_qp *qp, const struct ib_send_wr *wr)
 
 	if (wr->opcode == IB_WR_SEND_WITH_IMM || wr->opcode == IB_WR_RDMA_WRITE_WITH_IMM)
 		ehca_set_immediate(wqe, wr->ex.imm_data);
+	if (wr->opcode == IB_WR_SEND_WITH_INV || wr->opcode == IB_WR_LOCAL_INV)
+		ehca_set_invalidation(wqe, wr->ex.invalidate_rkey);
+	if (wr->opcode == IB_WR_REG_MR)
+		ehca_set_registration(wqe, reg_wr(wr));
+	/* Clients leave the scatter list of these undefined. */
+	if (wr->opcode == IB_WR_REG_MR || wr->opcode == IB_WR_LOCAL_INV)
+		return 0;
 
 	if (qp->sq.service == EHCA_SERVICE_TYPE_UD) {
 		const struct ib_ud_wr *ud = ud_wr(wr);

@@ -47,7 +47,7 @@ static struct ehca_queue *ehca_allocate_qp(const struct ehca_qp_request *request
 	err = ehca_allocate(dev, &out, QP, request->controls,
 			    request->send_cq ? request->send_cq->handle : 0,
 			    request->recv_cq ? request->recv_cq->handle : 0,
-			    dev->eq.handle, token | to_ehca(pd, request->pd)->number,
+			    dev->eqs[0].handle, token | to_ehca(pd, request->pd)->number,
 			    request->sizes, request->srq ? token : 0,
 			    request->srq ? request->srq->number : 0);
 	if (err)
@@ -100,7 +100,7 @@ static bool ehca_within_limits(const struct ib_qp_init_attr *init, u32 max_wr, b
 }
 
 static struct ehca_queue *ehca_qp_queue(struct ehca_qp *qp, const struct ib_qp_init_attr *init,
-					u8 service)
+					u8 service, bool user)
 {
 	const struct ib_qp_cap *cap = &init->cap;
 	u32 sges = max_t(u32, cap->max_send_sge, DIV_ROUND_UP(cap->max_inline_data, EHCA_SGE_SIZE));
@@ -122,6 +122,8 @@ static struct ehca_queue *ehca_qp_queue(struct ehca_qp *qp, const struct ib_qp_i
 		EHCA_PUT(EHCA_ALLOC_CONTROLS_SERVICE_TYPE, service) |
 		EHCA_PUT(EHCA_ALLOC_CONTROLS_SIGNAL_TYPE, init->sq_sig_type == IB_SIGNAL_ALL_WR ?
 			 EHCA_SIGNAL_TYPE_EVERY : EHCA_SIGNAL_TYPE_BY_WQE);
+	/* Fast registration names DMA addresses, which a process must not choose. */
+	request.controls |= user ? 0 : EHCA_ALLOC_CONTROLS_PRIVILEGED_MASK;
 	return ehca_allocate_qp(&request, &qp->number);
 }
 
@@ -156,7 +158,7 @@ static int ehca_create_qp(struct ib_qp *ibqp, struct ib_qp_init_attr *init, stru
 	err = ehca_table_reserve(&dev->qps, EHCA_TOKENS, &qp->token);
 	if (err)
 		return err;
-	queue = ehca_qp_queue(qp, init, service);
+	queue = ehca_qp_queue(qp, init, service, udata);
 	err = PTR_ERR_OR_ZERO(queue);
 	if (err)
 		goto erase;

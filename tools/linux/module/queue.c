@@ -90,7 +90,7 @@ static void ehca_queue_release(struct kref *kref)
 	struct ehca_dev *dev = queue->dev;
 	unsigned int i;
 
-	if (ehca_free(dev, queue->handle))
+	if (queue->handle && ehca_free(dev, queue->handle))
 		dev_err(&dev->pci->dev, "the device kept a queue, so its memory is lost\n");
 	else
 		ehca_buffer_free(dev, &queue->memory);
@@ -111,8 +111,8 @@ static unsigned int ehca_ring_pages(const struct ehca_ring_info *ring)
 }
 
 /* Takes over a resource fresh from H_ALLOC_RESOURCE, and gives it the rings in info. */
-struct ehca_queue *ehca_queue_create(struct ehca_dev *dev, u64 handle, u64 registers,
-				     const struct ehca_queue_info *info)
+struct ehca_queue *ehca_queue_create_unshadowed(struct ehca_dev *dev, u64 handle, u64 registers,
+						const struct ehca_queue_info *info)
 {
 	unsigned int primary = ehca_ring_pages(&info->primary);
 	unsigned int receive = ehca_ring_pages(&info->receive);
@@ -141,13 +141,27 @@ struct ehca_queue *ehca_queue_create(struct ehca_dev *dev, u64 handle, u64 regis
 	if (!err)
 		err = ehca_register_pages(dev, handle, EHCA_QUEUE_TYPE_RECEIVE,
 					  pages + 1 + primary, receive);
-	if (!err)
-		err = ehca_register_pages(dev, handle, EHCA_QUEUE_TYPE_SHADOW, pages, 1);
 	if (err) {
 		ehca_queue_put(queue);
 		return ERR_PTR(err);
 	}
 	return queue;
+}
+
+/* The same, and the queue's first page becomes its shadow. */
+struct ehca_queue *ehca_queue_create(struct ehca_dev *dev, u64 handle, u64 registers,
+				     const struct ehca_queue_info *info)
+{
+	struct ehca_queue *queue = ehca_queue_create_unshadowed(dev, handle, registers, info);
+	int err;
+
+	if (IS_ERR(queue))
+		return queue;
+	err = ehca_register_pages(dev, handle, EHCA_QUEUE_TYPE_SHADOW, queue->memory.dma, 1);
+	if (!err)
+		return queue;
+	ehca_queue_put(queue);
+	return ERR_PTR(err);
 }
 
 /* Keeps another queue for as long as this one exists. */
@@ -197,13 +211,19 @@ void ehca_queue_stop(struct ehca_queue *queue)
 	WRITE_ONCE(page->stopped, 1);
 }
 
-void ehca_queue_destroy(struct ehca_queue *queue)
+/* Undoes ehca_queue_export(). Mappings that exist stay. */
+void ehca_queue_withdraw(struct ehca_queue *queue)
 {
-	ehca_queue_stop(queue);
 	if (queue->memory_map.inserted)
 		rdma_user_mmap_entry_remove(&queue->memory_map.entry);
 	if (queue->registers_map.inserted)
 		rdma_user_mmap_entry_remove(&queue->registers_map.entry);
+}
+
+void ehca_queue_destroy(struct ehca_queue *queue)
+{
+	ehca_queue_stop(queue);
+	ehca_queue_withdraw(queue);
 	ehca_queue_put(queue);
 }
 

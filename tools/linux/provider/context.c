@@ -38,7 +38,8 @@ int ehca_map_queue(struct ibv_context *context, const struct ehca_queue_info *in
 
 void ehca_unmap_queue(struct ehca_queue *queue)
 {
-	munmap(queue->page, queue->size);
+	if (queue->page)
+		munmap(queue->page, queue->size);
 	if (queue->registers)
 		munmap(queue->registers, EHCA_PAGE_SIZE);
 }

@@ -23,6 +23,10 @@ static int ehca_poll_one(struct ehca_cq *cq, struct ibv_wc *wc)
 
 	ehca_read_cqe(cqe, wc);
 	wc->imm_data = cqe->immediate_data;
+	if (cqe->w_completion_flags & EHCA_COMPLETION_FLAG_INVALIDATED) {
+		wc->wc_flags |= IBV_WC_WITH_INV;
+		wc->invalidated_rkey = be32toh(cqe->immediate_data);
+	}
 	if (!ehca_is_receive(cqe)) {
 		wc->wr_id = ehca_wq_complete(&qp->sq, cqe);
 	} else if (!qp->verbs.qp.srq) {
@@ -65,8 +69,11 @@ static int ehca_req_notify_cq(struct ibv_cq *ibv_cq, int solicited_only)
 static int ehca_next_poll(struct ibv_cq_ex *cq_ex)
 {
 	struct ehca_cq *cq = to_cq_ex(cq_ex);
-	int err = ehca_poll_one(cq, &cq->current);
+	int err;
 
+	pthread_spin_lock(&cq->lock);
+	err = ehca_poll_one(cq, &cq->current);
+	pthread_spin_unlock(&cq->lock);
 	cq_ex->status = cq->current.status;
 	cq_ex->wr_id = cq->current.wr_id;
 	return err;
@@ -74,7 +81,7 @@ static int ehca_next_poll(struct ibv_cq_ex *cq_ex)
 
 static void ehca_end_poll(struct ibv_cq_ex *cq_ex)
 {
-	pthread_spin_unlock(&to_cq_ex(cq_ex)->lock);
+	pthread_spin_unlock(&to_cq_ex(cq_ex)->batch_lock);
 }
 
 static int ehca_start_poll(struct ibv_cq_ex *cq_ex, struct ibv_poll_cq_attr *attr)
@@ -83,7 +90,7 @@ static int ehca_start_poll(struct ibv_cq_ex *cq_ex, struct ibv_poll_cq_attr *att
 
 	if (attr->comp_mask)
 		return EINVAL;
-	pthread_spin_lock(&to_cq_ex(cq_ex)->lock);
+	pthread_spin_lock(&to_cq_ex(cq_ex)->batch_lock);
 	err = ehca_next_poll(cq_ex);
 	if (err)
 		ehca_end_poll(cq_ex);
@@ -148,6 +155,7 @@ static struct ibv_cq_ex *ehca_create_cq_ex(struct ibv_context *context,
 		return ehca_made(cq, err);
 	}
 	pthread_spin_init(&cq->lock, PTHREAD_PROCESS_PRIVATE);
+	pthread_spin_init(&cq->batch_lock, PTHREAD_PROCESS_PRIVATE);
 	ehca_cq_init(&cq->ring, &response.info, cq->queue.page);
 	ehca_set_readers(&cq->verbs.cq_ex);
 	return &cq->verbs.cq_ex;
@@ -162,13 +170,72 @@ static struct ibv_cq *ehca_create_cq(struct ibv_context *context, int entries,
 	return ibv_cq_ex_to_cq(ehca_create_cq_ex(context, &attr));
 }
 
+/*
+ * The device starts at the first slot of the new ring, and keeps off as many slots as were
+ * unread. So those entries go at its end, as if they were the last of the lap before.
+ */
+static void ehca_move_ring(struct ehca_cq_ring *ring, struct ehca_cqe *entries, uint32_t slots)
+{
+	uint32_t unread = ehca_cq_unread(ring), first = slots - unread;
+
+	for (uint32_t i = 0; i < unread; i++) {
+		struct ehca_cqe cqe = *ehca_cq_peek(ring, i);
+
+		cqe.cqe_flags &= ~EHCA_CQE_VALID;
+		entries[first + i] = cqe;
+	}
+	ring->entries = entries;
+	ring->slots = slots;
+	ring->slot = first % slots;
+	ring->valid = unread ? 0 : EHCA_CQE_VALID;
+}
+
+static int ehca_resize_locked(struct ehca_cq *cq, int entries)
+{
+	EHCA_RESPONSE(ib_uverbs_resize_cq_resp) response = {};
+	const struct ehca_ring_info *ring = &response.info.primary;
+	struct ibv_resize_cq command = {};
+	struct ehca_queue resized = {};
+	int err;
+
+	if (entries < 1 || (uint32_t)entries < ehca_cq_unread(&cq->ring))
+		return EINVAL;
+	err = ibv_cmd_resize_cq(&cq->verbs.cq, entries, &command, sizeof(command), &response.verbs,
+				sizeof(response));
+	if (err)
+		return err;
+	err = ehca_map_queue(cq->verbs.cq.context, &response.info, false, &resized);
+	if (err) {
+		/* Completions now go where we cannot see them. */
+		WRITE_ONCE(cq->ring.page->stopped, 1);
+		return err;
+	}
+	ehca_move_ring(&cq->ring, (void *)resized.page + ring->offset, ring->slots);
+	ehca_unmap_queue(&cq->resized);
+	cq->resized = resized;
+	return 0;
+}
+
+static int ehca_resize_cq(struct ibv_cq *ibv_cq, int entries)
+{
+	struct ehca_cq *cq = to_cq(ibv_cq);
+	int err;
+
+	pthread_spin_lock(&cq->lock);
+	err = ehca_resize_locked(cq, entries);
+	pthread_spin_unlock(&cq->lock);
+	return err;
+}
+
 static int ehca_destroy_cq(struct ibv_cq *ibv_cq)
 {
 	struct ehca_cq *cq = to_cq(ibv_cq);
 	int err = ibv_cmd_destroy_cq(ibv_cq);
 
-	if (!err)
+	if (!err) {
 		ehca_unmap_queue(&cq->queue);
+		ehca_unmap_queue(&cq->resized);
+	}
 	return ehca_gone(cq, err);
 }
 
@@ -178,4 +245,5 @@ const struct verbs_context_ops ehca_cq_ops = {
 	.destroy_cq = ehca_destroy_cq,
 	.poll_cq = ehca_poll_cq,
 	.req_notify_cq = ehca_req_notify_cq,
+	.resize_cq = ehca_resize_cq,
 };

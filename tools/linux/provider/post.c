@@ -13,15 +13,19 @@ static int ehca_begin_send(struct ehca_qp *qp, uint64_t id, uint8_t operation, u
 	return ehca_prepare_send(&qp->sq, id, operation, flags, wqe);
 }
 
-static int ehca_append_inline(const struct ehca_wq *sq, struct ehca_wqe_header *wqe,
+static bool ehca_carries_data(const struct ehca_wqe_header *wqe)
+{
+	return wqe->optype == EHCA_OPERATION_SEND || wqe->optype == EHCA_OPERATION_RDMA_WRITE;
+}
+
+static int ehca_append_inline(const struct ehca_qp *qp, struct ehca_wqe_header *wqe,
 			      const void *data, size_t length)
 {
 	uint32_t used = be32toh(wqe->resync_psn_sqp);
 
-	if (length > ehca_wq_room(sq) - used ||
-	    (wqe->optype != EHCA_OPERATION_SEND && wqe->optype != EHCA_OPERATION_RDMA_WRITE))
+	if (length > qp->max_inline - used || !ehca_carries_data(wqe))
 		return EINVAL;
-	memcpy((void *)wqe + sq->list_offset + used, data, length);
+	memcpy((void *)wqe + qp->sq.list_offset + used, data, length);
 	wqe->resync_psn_sqp = htobe32(used + length);
 	wqe->wr_flag |= EHCA_WORK_FLAG_INLINE;
 	return 0;
@@ -36,6 +40,33 @@ static int ehca_address(struct ehca_qp *qp, struct ehca_wqe_header *wqe, struct 
 	return 0;
 }
 
+/* Only the low byte of the key is the caller's to choose. The window takes the new key at once. */
+static int ehca_set_bind(struct ehca_wqe_header *wqe, struct ibv_mw *mw, uint32_t rkey,
+			 const struct ibv_mw_bind_info *info)
+{
+	struct ehca_wqe_bind *bind = (void *)wqe + EHCA_WQE_BIND_OFFSET;
+	bool type_2 = wqe->optype == EHCA_OPERATION_BIND_TYPE_2;
+	unsigned int access = info->mw_access_flags;
+
+	if (type_2 != (mw->type == IBV_MW_TYPE_2) || info->length > UINT32_MAX ||
+	    (type_2 ? !info->mr : access & IBV_ACCESS_ZERO_BASED))
+		return EINVAL;
+	rkey = (mw->rkey & ~0xff) | (rkey & 0xff);
+	*bind = (struct ehca_wqe_bind) {
+		.old_rkey = htobe32(mw->rkey),
+		.rkey = htobe32(rkey),
+		.lkey = htobe32(info->mr ? info->mr->lkey : 0),
+		.virtual_address = htobe64(info->addr),
+		.length = htobe32(info->length),
+		.lr_ctl = (access & IBV_ACCESS_REMOTE_WRITE ? EHCA_BIND_RIGHTS_REMOTE_WRITE : 0) |
+			  (access & IBV_ACCESS_REMOTE_READ ? EHCA_BIND_RIGHTS_REMOTE_READ : 0) |
+			  (access & IBV_ACCESS_REMOTE_ATOMIC ? EHCA_BIND_RIGHTS_REMOTE_ATOMIC : 0) |
+			  (access & IBV_ACCESS_ZERO_BASED ? EHCA_BIND_RIGHTS_ZERO_BASED : 0),
+	};
+	mw->rkey = rkey;
+	return 0;
+}
+
 static int ehca_write_send(struct ehca_qp *qp, const struct ibv_send_wr *wr)
 {
 	uint8_t operation = ehca_operation(qp->sq.service, wr->opcode);
@@ -46,6 +77,12 @@ static int ehca_write_send(struct ehca_qp *qp, const struct ibv_send_wr *wr)
 		return err;
 	if (wr->opcode == IBV_WR_SEND_WITH_IMM || wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
 		ehca_set_immediate(wqe, wr->imm_data);
+	if (wr->opcode == IBV_WR_SEND_WITH_INV || wr->opcode == IBV_WR_LOCAL_INV)
+		ehca_set_invalidation(wqe, wr->invalidate_rkey);
+	if (wr->opcode == IBV_WR_LOCAL_INV)
+		return 0;
+	if (wr->opcode == IBV_WR_BIND_MW)
+		return ehca_set_bind(wqe, wr->bind_mw.mw, wr->bind_mw.rkey, &wr->bind_mw.bind_info);
 
 	if (qp->sq.service == EHCA_SERVICE_TYPE_UD)
 		err = ehca_address(qp, wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn,
@@ -56,10 +93,11 @@ static int ehca_write_send(struct ehca_qp *qp, const struct ibv_send_wr *wr)
 	else if (operation != EHCA_OPERATION_SEND)
 		ehca_set_remote(wqe, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, 0, 0);
 
-	if (!(wr->send_flags & IBV_SEND_INLINE))
+	/* The flag means nothing on a read or an atomic. */
+	if (!(wr->send_flags & IBV_SEND_INLINE) || !ehca_carries_data(wqe))
 		return err ?: ehca_set_list(&qp->sq, wqe, wr->sg_list, wr->num_sge);
 	for (int i = 0; i < wr->num_sge && !err; i++)
-		err = ehca_append_inline(&qp->sq, wqe, (void *)(uintptr_t)wr->sg_list[i].addr,
+		err = ehca_append_inline(qp, wqe, (void *)(uintptr_t)wr->sg_list[i].addr,
 					 wr->sg_list[i].length);
 	return err;
 }
@@ -86,33 +124,19 @@ static int ehca_post_send(struct ibv_qp *ibv_qp, struct ibv_send_wr *wr,
 
 static int ehca_bind_mw(struct ibv_qp *ibv_qp, struct ibv_mw *mw, struct ibv_mw_bind *request)
 {
-	const struct ibv_mw_bind_info *info = &request->bind_info;
-	unsigned int access = info->mw_access_flags;
 	struct ehca_qp *qp = to_qp(ibv_qp);
 	struct ehca_wqe_header *wqe;
-	struct ehca_wqe_bind bind = {
-		.old_rkey = htobe32(mw->rkey),
-		.rkey = htobe32(ibv_inc_rkey(mw->rkey)),
-		.lkey = htobe32(info->mr ? info->mr->lkey : 0),
-		.virtual_address = htobe64(info->addr),
-		.length = htobe32(info->length),
-		.lr_ctl = (access & IBV_ACCESS_REMOTE_WRITE ? EHCA_BIND_RIGHTS_REMOTE_WRITE : 0) |
-			  (access & IBV_ACCESS_REMOTE_READ ? EHCA_BIND_RIGHTS_REMOTE_READ : 0) |
-			  (access & IBV_ACCESS_REMOTE_ATOMIC ? EHCA_BIND_RIGHTS_REMOTE_ATOMIC : 0),
-	};
 	int err;
 
-	if (qp->sq.service == EHCA_SERVICE_TYPE_UD || info->length > UINT32_MAX ||
-	    access & IBV_ACCESS_ZERO_BASED)
+	if (qp->sq.service == EHCA_SERVICE_TYPE_UD)
 		return EINVAL;
 
 	pthread_spin_lock(&qp->sq_lock);
-	err = ehca_begin_send(qp, request->wr_id, EHCA_OPERATION_BIND_MW, request->send_flags, &wqe);
+	err = ehca_begin_send(qp, request->wr_id, EHCA_OPERATION_BIND_MW, request->send_flags, &wqe) ?:
+	      ehca_set_bind(wqe, mw, ibv_inc_rkey(mw->rkey), &request->bind_info);
 	if (!err) {
-		memcpy((void *)wqe + EHCA_WQE_BIND_OFFSET, &bind, sizeof(bind));
 		ehca_wq_advance(&qp->sq);
 		ehca_wq_publish(&qp->sq);
-		mw->rkey = be32toh(bind.rkey);
 	}
 	pthread_spin_unlock(&qp->sq_lock);
 	return err;
@@ -225,6 +249,31 @@ static void ehca_wr_send_imm(struct ibv_qp_ex *qp, __be32 value)
 		ehca_set_immediate(wqe, value);
 }
 
+static void ehca_wr_send_inv(struct ibv_qp_ex *qp, uint32_t rkey)
+{
+	struct ehca_wqe_header *wqe = ehca_wr_add(qp, IBV_WR_SEND_WITH_INV);
+
+	if (wqe)
+		ehca_set_invalidation(wqe, rkey);
+}
+
+static void ehca_wr_local_inv(struct ibv_qp_ex *qp, uint32_t rkey)
+{
+	struct ehca_wqe_header *wqe = ehca_wr_add(qp, IBV_WR_LOCAL_INV);
+
+	if (wqe)
+		ehca_set_invalidation(wqe, rkey);
+}
+
+static void ehca_wr_bind_mw(struct ibv_qp_ex *qp, struct ibv_mw *mw, uint32_t rkey,
+			    const struct ibv_mw_bind_info *info)
+{
+	struct ehca_wqe_header *wqe = ehca_wr_add(qp, IBV_WR_BIND_MW);
+
+	if (wqe)
+		to_qp_ex(qp)->batch.error = ehca_set_bind(wqe, mw, rkey, info);
+}
+
 static void ehca_wr_rdma_write(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t address)
 {
 	ehca_wr_add_remote(qp, IBV_WR_RDMA_WRITE, rkey, address, 0, 0);
@@ -294,7 +343,7 @@ static void ehca_wr_set_inline_data_list(struct ibv_qp_ex *qp_ex, size_t count,
 	struct ehca_qp *qp = to_qp_ex(qp_ex);
 
 	for (size_t i = 0; i < count && ehca_wr_open(qp); i++)
-		qp->batch.error = ehca_append_inline(&qp->sq, qp->batch.wqe, list[i].addr,
+		qp->batch.error = ehca_append_inline(qp, qp->batch.wqe, list[i].addr,
 						     list[i].length);
 }
 
@@ -312,6 +361,9 @@ void ehca_set_builders(struct ibv_qp_ex *qp)
 	qp->wr_abort = ehca_wr_abort;
 	qp->wr_send = ehca_wr_send;
 	qp->wr_send_imm = ehca_wr_send_imm;
+	qp->wr_send_inv = ehca_wr_send_inv;
+	qp->wr_local_inv = ehca_wr_local_inv;
+	qp->wr_bind_mw = ehca_wr_bind_mw;
 	qp->wr_rdma_write = ehca_wr_rdma_write;
 	qp->wr_rdma_write_imm = ehca_wr_rdma_write_imm;
 	qp->wr_rdma_read = ehca_wr_rdma_read;

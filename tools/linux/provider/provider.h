@@ -78,9 +78,13 @@ struct ehca_ah {
 struct ehca_cq {
 	struct verbs_cq verbs;
 	struct ehca_queue queue;
-	pthread_spinlock_t lock;	/* taken before an SRQ's */
+	struct ehca_queue resized;	/* holds the ring once the queue has been resized */
+	pthread_spinlock_t lock;	/* for ring; taken before an SRQ's */
 	struct ehca_cq_ring ring;
-	struct ibv_wc current;		/* between ibv_start_poll and ibv_end_poll */
+
+	/* Between ibv_start_poll and ibv_end_poll. Other verbs may use the ring meanwhile. */
+	pthread_spinlock_t batch_lock;
+	struct ibv_wc current;
 };
 
 struct ehca_srq {
@@ -94,6 +98,7 @@ struct ehca_qp {
 	struct verbs_qp verbs;
 	struct ehca_queue queue;
 	uint32_t qkey;
+	uint32_t max_inline;
 	pthread_spinlock_t sq_lock;
 	struct ehca_wq sq;
 	pthread_spinlock_t rq_lock;

@@ -5,20 +5,27 @@
 
 #define EHCA_SEND_OPS								\
 	(IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM)
-#define EHCA_WRITE_OPS								\
-	(IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM)
+#define EHCA_CONNECTED_OPS							\
+	(EHCA_SEND_OPS | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | \
+	 IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV)
 #define EHCA_RELIABLE_OPS							\
 	(IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP |		\
-	 IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD)
+	 IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | IBV_QP_EX_WITH_SEND_WITH_INV)
 
 static const struct ehca_transport {
 	uint8_t service;
 	uint64_t operations;
 } ehca_transports[] = {
-	[IBV_QPT_RC] = { EHCA_SERVICE_TYPE_RC, EHCA_SEND_OPS | EHCA_WRITE_OPS | EHCA_RELIABLE_OPS },
-	[IBV_QPT_UC] = { EHCA_SERVICE_TYPE_UC, EHCA_SEND_OPS | EHCA_WRITE_OPS },
+	[IBV_QPT_RC] = { EHCA_SERVICE_TYPE_RC, EHCA_CONNECTED_OPS | EHCA_RELIABLE_OPS },
+	[IBV_QPT_UC] = { EHCA_SERVICE_TYPE_UC, EHCA_CONNECTED_OPS },
 	[IBV_QPT_UD] = { EHCA_SERVICE_TYPE_UD, EHCA_SEND_OPS },
 };
+
+static bool ehca_is_a_type(enum ibv_qp_type type)
+{
+	return (type >= IBV_QPT_RC && type <= IBV_QPT_UD) ||
+	       (type >= IBV_QPT_RAW_PACKET && type <= IBV_QPT_XRC_RECV) || type == IBV_QPT_DRIVER;
+}
 
 static bool ehca_supports(const struct ibv_qp_init_attr_ex *attr)
 {
@@ -60,6 +67,8 @@ static struct ibv_qp *ehca_create_qp_ex(struct ibv_context *context,
 	struct ehca_qp *qp;
 	int err;
 
+	if (!ehca_is_a_type(attr->qp_type))
+		return ehca_made(NULL, EINVAL);
 	if (!ehca_supports(attr))
 		return ehca_made(NULL, EOPNOTSUPP);
 	qp = calloc(1, sizeof(*qp));
@@ -70,6 +79,7 @@ static struct ibv_qp *ehca_create_qp_ex(struct ibv_context *context,
 	if (err)
 		return ehca_made(qp, err);
 
+	qp->max_inline = attr->cap.max_inline_data;
 	err = ehca_open_qp(context, qp, &response.info, ehca_transports[attr->qp_type].service);
 	if (err) {
 		ibv_cmd_destroy_qp(&qp->verbs.qp);
