@@ -121,7 +121,7 @@ static inline void ehca_wq_publish(struct ehca_wq *wq)
 	WRITE_ONCE(*wq->total, cpu_to_be32(wq->head));
 	/* The device sets the flag and then reads the total, so one side sees the other. */
 	mb();
-	if (READ_ONCE(*wq->kick))
+	if (READ_ONCE(*wq->kick) && !READ_ONCE(*wq->stopped))
 		writeq(0, wq->doorbell);
 }
 

@@ -229,6 +229,8 @@ static int ehca_destroy_qp(struct ib_qp *ibqp, struct ib_udata *udata)
 	struct ehca_qp *qp = to_ehca(qp, ibqp);
 	struct ehca_dev *dev = qp->queue->dev;
 
+	/* Its process may still be posting, if the module is being unloaded. */
+	ehca_queue_stop(qp->queue);
 	/* The queue may outlive this call, but its work must not. */
 	ehca_set_attribute(qp->queue, QP_STATE, qp_state, EHCA_QP_STATE_RESET);
 	xa_erase_irq(&dev->qps.objects, qp->token);
