@@ -136,6 +136,17 @@ impl Adapter {
         self.with(|hca| hca.memory.unmap_all());
     }
 
+    /// Decides whether it offers RoCE, before it has a driver. It does only if the subnet has an address.
+    pub(crate) fn offer_roce(&self, offered: bool) {
+        let adapter = self.index();
+        if self.subnet().lock().fabric.network().is_some() {
+            self.subnet().apply(
+                |fabric| fabric.offer_roce(adapter, offered),
+                |()| Input::OfferRoce { adapter, offered },
+            );
+        }
+    }
+
     pub(crate) fn set_dirty_log(&self, log: Option<Arc<DirtyLog>>) {
         self.with(|hca| hca.memory.set_log(log));
     }

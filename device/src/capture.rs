@@ -10,8 +10,15 @@ const PCAP_MAGIC_NANOSECONDS: u32 = 0xa1b2_3c4d;
 const PCAP_VERSION: [u16; 2] = [2, 4];
 const LINK_TYPE_ERF: u32 = 197;
 const ERF_HEADER_SIZE: u16 = 16;
-const ERF_TYPE_INFINIBAND: u8 = 21;
 const ERF_VARYING_LENGTH: u8 = 0x04;
+
+/// What a packet starts with, as ERF's record type.
+#[derive(Clone, Copy)]
+pub(crate) enum Framing {
+    Infiniband = 21,
+    Ipv4 = 22,
+    Ipv6 = 23,
+}
 
 type Output = BufWriter<Box<dyn Write + Send>>;
 
@@ -25,9 +32,9 @@ impl Capture {
         capture
     }
 
-    /// Adds one packet, LRH to VCRC.
-    pub(crate) fn write(&mut self, now: Duration, packet: &[u8]) {
-        self.attempt(|out| write_record(out, now, packet));
+    /// Adds one packet, from its first header to its last CRC.
+    pub(crate) fn write(&mut self, now: Duration, framing: Framing, packet: &[u8]) {
+        self.attempt(|out| write_record(out, now, framing, packet));
     }
 
     /// Lets a live reader see everything so far.
@@ -59,7 +66,12 @@ fn write_file_header(out: &mut Output) -> io::Result<()> {
     out.write_all(words.map(u32::to_le_bytes).as_flattened())
 }
 
-fn write_record(out: &mut Output, now: Duration, packet: &[u8]) -> io::Result<()> {
+fn write_record(
+    out: &mut Output,
+    now: Duration,
+    framing: Framing,
+    packet: &[u8],
+) -> io::Result<()> {
     // Only injected bytes can be too long for a record.
     let packet = &packet[..packet.len().min(usize::from(u16::MAX - ERF_HEADER_SIZE))];
     let wire_size = packet.len() as u16;
@@ -71,7 +83,7 @@ fn write_record(out: &mut Output, now: Duration, packet: &[u8]) -> io::Result<()
     let pcap_header = [seconds, nanoseconds, record_size.into(), record_size.into()];
     out.write_all(pcap_header.map(u32::to_le_bytes).as_flattened())?;
     out.write_all([fraction, seconds].map(u32::to_le_bytes).as_flattened())?;
-    out.write_all(&[ERF_TYPE_INFINIBAND, ERF_VARYING_LENGTH])?;
+    out.write_all(&[framing as u8, ERF_VARYING_LENGTH])?;
     let sizes = [record_size, records_lost, wire_size];
     out.write_all(sizes.map(u16::to_be_bytes).as_flattened())?;
     out.write_all(packet)
@@ -85,7 +97,7 @@ mod tests {
     fn a_record_is_in_the_file_after_a_flush() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let mut capture = Capture::new(Box::new(file.reopen().unwrap()));
-        capture.write(Duration::from_millis(2500), b"abc");
+        capture.write(Duration::from_millis(2500), Framing::Infiniband, b"abc");
         capture.flush();
 
         let bytes = std::fs::read(file.path()).unwrap();
@@ -99,7 +111,7 @@ mod tests {
     fn a_full_disk_ends_the_capture_and_is_reported() {
         let mut capture = Capture::new(Box::new(io::Cursor::new([0; 30])));
         for _ in 0..3 {
-            capture.write(Duration::ZERO, &[0; 70_000]);
+            capture.write(Duration::ZERO, Framing::Infiniband, &[0; 70_000]);
         }
         let error = capture.finish().unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::WriteZero);

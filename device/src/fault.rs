@@ -119,7 +119,7 @@ impl Fault {
 
     setters!(rate: f64, seed: u64, nth: u64, limit: u64, adapter: usize, qp: u32, kind: Kind);
 
-    fn check(&self) -> Result<(), Error> {
+    fn check(&self, has_wide_numbers: bool) -> Result<(), Error> {
         let is_share = |rate| (0.0..=1.0).contains(&rate);
         require(self.rate.is_none_or(is_share), "a rate is from 0 to 1")?;
         require(self.nth != Some(0), "nth is counted from 1")?;
@@ -137,7 +137,7 @@ impl Fault {
             self.adapter.is_none_or(is_adapter),
             "no adapter can have that index",
         )?;
-        let is_number = |qp| qp <= crate::offer::LAST_QP;
+        let is_number = |qp| qp <= crate::offer::LAST_QP || has_wide_numbers && qp < 1 << 24;
         require(
             self.qp.is_none_or(is_number),
             "no queue pair can have that number",
@@ -248,11 +248,13 @@ fn draw(seed: u64, index: u64) -> f64 {
 pub(crate) struct Faults {
     pub(crate) rules: Vec<Rule>,
     pub(crate) last_id: u64,
+    /// Queue pair numbers have all 24 bits, as on a subnet that speaks RoCE.
+    pub(crate) has_wide_numbers: bool,
 }
 
 impl Faults {
     pub(crate) fn add(&mut self, fault: Fault) -> Result<FaultId, Error> {
-        fault.check()?;
+        fault.check(self.has_wide_numbers)?;
         let has_room = self.rules.len() < MAX_FAULTS;
         require(
             has_room,

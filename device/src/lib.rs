@@ -5,6 +5,7 @@
 //! | Make hypercalls and access registers | [`Subnet::attach`], which gives an [`Adapter`] |
 //! | Put an adapter on a VMM's PCI bus | [`PciFunction`] |
 //! | Serve adapters to other processes | [`vfio_user::Server`] |
+//! | Reach other machines over RoCEv2 | [`Subnet::use_roce`] |
 //! | Move time | [`Subnet::step`] from an event loop, a [`Runner`], or [`Subnet::advance`] in tests |
 //! | Take snapshots, or migrate | [`PciFunction::save`], [`Adapter::save`], [`Subnet::save`] |
 //! | Provoke failures | [`Fault`], [`Subnet::set_link`], [`Subnet::inject_packet`] |
@@ -38,10 +39,12 @@ mod hca;
 mod interface;
 mod memory;
 mod mistake;
+mod network;
 mod offer;
 mod pci;
 mod record;
 mod replay;
+mod roce;
 mod runner;
 mod saved;
 mod snapshot;
@@ -51,6 +54,7 @@ mod subnet;
 mod sync;
 mod time;
 mod trace;
+mod udp;
 pub mod vfio_user;
 
 pub use adapter::Adapter;
@@ -65,7 +69,9 @@ pub use pci::{Msi, MsiSink, PciFunction, PciIds};
 pub use replay::{Checkpoint, Played};
 pub use replay::{Replay, ReplayError};
 pub use runner::Runner;
-pub use status::{AdapterStatus, Counters, FaultStatus, PortStatus, QpStatus, Status};
+pub use status::{
+    AdapterStatus, Counters, FaultStatus, PortStatus, QpStatus, RoceCounters, RoceStatus, Status,
+};
 pub use subnet::Subnet;
 pub use trace::{Trace, TraceEvent, Traced};
 

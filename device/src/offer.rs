@@ -65,7 +65,8 @@ impl Pace {
 impl Offer {
     /// What this release offers, which is also the most that it can.
     pub(crate) const CURRENT: Self = Self {
-        features: Features::all(),
+        // An adapter adds RoCE by itself, if it has been given an address.
+        features: Features::all().difference(Features::ROCE),
         capabilities: Capabilities::ATOMIC
             .union(Capabilities::AUTO_PATH_MIG)
             .union(Capabilities::BAD_P_KEY_CTR)

@@ -31,11 +31,22 @@ impl Offers for Named {
     }
 }
 
+/// Peers on other machines would neither wait nor go back in time.
+fn require_no_network(fabric: &Fabric) -> Result<(), Error> {
+    require(
+        fabric.network().is_none(),
+        "a subnet that speaks RoCE cannot be saved or restored",
+    )
+}
+
 impl Subnet {
     /// Everything on the subnet as it is between two steps: the adapters, the faults, the packets on their
     /// way, and the time. Guest memory, PCI configuration and driver mistakes are left out.
     pub fn save(&self) -> Result<Vec<u8>, Error> {
-        let saved = self.lock().fabric.save::<Named>();
+        let state = self.lock();
+        require_no_network(&state.fabric)?;
+        let saved = state.fabric.save::<Named>();
+        drop(state);
         Content::Subnet(Box::new(saved)).to_bytes()
     }
 
@@ -58,7 +69,10 @@ impl Subnet {
     /// ```
     pub fn restore(&self, saved: &[u8]) -> Result<(), Error> {
         match Content::from_bytes(saved)? {
-            Content::Subnet(saved) => self.restore_with(|fabric| fabric.restore::<Named>(&saved)),
+            Content::Subnet(saved) => self.restore_with(|fabric| {
+                require_no_network(fabric)?;
+                fabric.restore::<Named>(&saved)
+            }),
             other => Err(other.is_not("a subnet")),
         }
     }

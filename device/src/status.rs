@@ -1,6 +1,7 @@
 //! A snapshot of a subnet, for people and for tests.
 
 use std::fmt::{self, Display, Formatter};
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,41 @@ pub struct Status {
     /// Packets that have reached an adapter since the subnet began, apart from management datagrams.
     #[serde(default)]
     pub data_packets: u64,
+    /// Its place on an IP network, if it has one.
+    #[serde(default)]
+    pub roce: Option<RoceStatus>,
+}
+
+/// The address at which a subnet speaks RoCE.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RoceStatus {
+    /// The address that its Ethernet ports share.
+    pub address: IpAddr,
+    /// The network interface that has the address.
+    pub interface: String,
+    /// The ports' MTU, in bytes.
+    pub mtu: u32,
+    /// Totals since it began.
+    pub counters: RoceCounters,
+}
+
+/// Datagrams to and from other machines. Those that a queue pair refuses count as its adapter's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RoceCounters {
+    /// Given to the kernel.
+    pub sent: u64,
+    /// Not sent, because of their addresses or length, or because the kernel refused them.
+    pub unsent: u64,
+    /// Received, whatever became of them.
+    pub received: u64,
+    /// Dropped because they are no packet that the adapter knows.
+    pub malformed: u64,
+    /// Dropped for their invariant CRC.
+    pub bad_crcs: u64,
+    /// Dropped because no adapter can have their queue pair.
+    pub unclaimed: u64,
 }
 
 /// One adapter.
@@ -31,7 +67,7 @@ pub struct AdapterStatus {
     pub halted: bool,
     /// The names of the extensions that its driver has accepted.
     pub features: Vec<String>,
-    /// Its two ports.
+    /// Its two ports, or its one Ethernet port.
     pub ports: Vec<PortStatus>,
     /// How many event queues it has, the notification queue included.
     pub event_queues: usize,
@@ -89,6 +125,9 @@ pub struct QpStatus {
     pub port: u8,
     /// The LID and queue pair that it is connected to.
     pub peer: Option<(u16, u32)>,
+    /// On an Ethernet port, the address that it is connected to.
+    #[serde(default)]
+    pub peer_address: Option<IpAddr>,
     /// Sends posted and not completed.
     pub sends: u64,
     /// Receives known to be posted, and not taken.
@@ -141,8 +180,27 @@ pub struct FaultStatus {
 
 impl Display for Status {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        (self.roce.iter()).try_for_each(|roce| roce.fmt(f))?;
         (self.adapters.iter()).try_for_each(|adapter| adapter.fmt(f))?;
         (self.faults.iter()).try_for_each(|fault| writeln!(f, "{fault}"))
+    }
+}
+
+impl Display for RoceStatus {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (address, interface, mtu, c) =
+            (self.address, &self.interface, self.mtu, &self.counters);
+        writeln!(
+            f,
+            "RoCE at {address} on {}, MTU {mtu}",
+            interface.escape_debug()
+        )?;
+        writeln!(f, "  Sent: {} datagrams, {} not sent", c.sent, c.unsent)?;
+        writeln!(
+            f,
+            "  Received: {} datagrams, {} malformed, {} with a bad CRC, {} for no adapter",
+            c.received, c.malformed, c.bad_crcs, c.unclaimed
+        )
     }
 }
 
@@ -209,8 +267,10 @@ impl Display for QpStatus {
         if self.port != 0 {
             write!(f, ", port {}", self.port)?;
         }
-        if let Some((lid, qp)) = self.peer {
-            write!(f, ", to LID {lid} QP {qp}")?;
+        match (self.peer, self.peer_address) {
+            (Some((_, qp)), Some(address)) => write!(f, ", to {address} QP {qp}")?,
+            (Some((lid, qp)), None) => write!(f, ", to LID {lid} QP {qp}")?,
+            (None, _) => {}
         }
         let (sends, receives, retries) = (self.sends, self.receives, self.retries);
         write!(f, ", {sends} sends, {receives} receives, {retries} retries")?;

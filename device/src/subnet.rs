@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
+use ehca_qp::Nanos;
+use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use crate::capture::Capture;
 use crate::error::{Error, require};
@@ -21,11 +22,14 @@ use crate::record::{Input, Recorder};
 use crate::status::Status;
 use crate::time::{NEVER, nanos};
 use crate::trace::Trace;
+use crate::udp::Receiver;
 
 /// Enough for hundreds of 2 GiB messages. It ends a guest that writes its own work for ever.
 const MOST_STEPS: u32 = 1 << 22;
 /// How often a step lets other threads go first, since the mutex alone would starve them.
 const MOST_YIELDS: u32 = 256;
+/// A step takes no more from the network once it has so many datagrams, and then acknowledges them.
+const MOST_DATAGRAMS: usize = 128;
 
 /// Adapters on one switch, with a subnet manager. Clones are the same subnet.
 ///
@@ -38,6 +42,8 @@ struct Shared {
     state: Mutex<State>,
     waiters: AtomicU32,
     wake: OnceLock<OwnedFd>,
+    /// With RoCE, an epoll descriptor for both `wake` and the socket.
+    wake_or_datagram: OnceLock<OwnedFd>,
 }
 
 /// The core, and what the doors keep beside it under the same lock.
@@ -45,6 +51,7 @@ struct Shared {
 pub(crate) struct State {
     pub(crate) fabric: Fabric,
     recorder: Option<Recorder>,
+    receiver: Option<Box<Receiver>>,
     /// By adapter index.
     members: Vec<Weak<Membership>>,
     /// What the last step said, while no wake-up has corrected it.
@@ -78,8 +85,35 @@ impl State {
         self.fabric.with_each(|hca, _| hca.memory.set_tap(None));
     }
 
+    /// Gives the core what has come from the network. That comes before the step, and so before any timer.
+    #[inline(never)]
+    fn receive(&mut self, now: Nanos) {
+        let Some(mut receiver) = self.receiver.take() else {
+            return;
+        };
+        self.fabric.advance_clock(now);
+        // A datagram may be what has woken the stepper.
+        let (mut count, has_slept) = (0, self.promised.is_some());
+        if has_slept {
+            receiver.rest();
+        }
+        while count < MOST_DATAGRAMS
+            && let Some((arrival, datagrams)) = receiver.next(now)
+        {
+            count += self.fabric.arrive(&arrival, datagrams);
+            self.fabric.notify();
+            if self.recorder.is_some() {
+                self.record(Some(Input::Datagrams(arrival, datagrams.into())));
+            }
+        }
+        self.receiver = Some(receiver);
+    }
+
     #[inline]
     fn step(&mut self, now: Duration) -> Step {
+        if self.receiver.is_some() {
+            self.receive(nanos(now));
+        }
         let has_changed = self.fabric.step(nanos(now));
         if self.recorder.is_some() {
             let busy = self.fabric.has_turns();
@@ -233,6 +267,29 @@ impl Subnet {
         self.step(end);
     }
 
+    /// Lets steps take datagrams from `receiver`, if `join` succeeds.
+    pub(crate) fn listen(
+        &self,
+        receiver: Receiver,
+        join: impl FnOnce() -> Result<(), Error>,
+    ) -> io::Result<()> {
+        let rule = "a subnet gets one RoCE address, before any server or runner";
+        require(self.0.wake.get().is_none(), rule).map_err(io::Error::other)?;
+        let either = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for source in [self.wake_fd()?, receiver.socket()] {
+            epoll::add(
+                &either,
+                source,
+                epoll::EventData::new_u64(0),
+                epoll::EventFlags::IN,
+            )?;
+        }
+        join().map_err(io::Error::other)?;
+        self.0.wake_or_datagram.get_or_init(|| either);
+        self.lock().receiver = Some(Box::new(receiver));
+        Ok(())
+    }
+
     /// A descriptor that becomes readable when the last [`Step`] is out of date. A step drains it.
     pub fn wake_fd(&self) -> io::Result<BorrowedFd<'_>> {
         let wake = match self.0.wake.get() {
@@ -242,7 +299,7 @@ impl Subnet {
                 self.0.wake.get_or_init(|| new)
             }
         };
-        Ok(wake.as_fd())
+        Ok(self.0.wake_or_datagram.get().unwrap_or(wake).as_fd())
     }
 
     /// Adds a fault rule.
@@ -317,6 +374,10 @@ impl Subnet {
             state.fabric.is_unused() && !state.is_recording(),
             "the size of BAR2 must be chosen before any adapter, fault or recording",
         )?;
+        require(
+            state.fabric.network().is_none(),
+            "RoCE needs the large BAR2",
+        )?;
         state.fabric.offer = Offer::SMALL_BAR;
         Ok(())
     }
@@ -359,6 +420,9 @@ impl Subnet {
         state.recorder = Some(Recorder::new(Box::new(out), &state.fabric.offer));
         let strict = state.fabric.is_strict();
         state.record(Some(Input::Strict(strict)));
+        if let Some(network) = state.fabric.network().cloned() {
+            state.record(Some(Input::Network(network)));
+        }
         Ok(())
     }
 

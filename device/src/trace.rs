@@ -96,6 +96,9 @@ pub enum Traced {
     },
     /// The driver broke a rule.
     Mistake { mistake: Box<Mistake> },
+    /// A packet came from another machine.
+    #[non_exhaustive]
+    Arrived { packet: Packet },
 }
 
 fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
@@ -151,6 +154,7 @@ impl Display for Traced {
             Self::Doorbell { register, entry } => write!(f, "doorbell {register}, entry {entry}"),
             Self::Fetched { operation, length } => write!(f, "fetched {operation}, {length} bytes"),
             Self::Sent { packet } => write!(f, "sent {packet}"),
+            Self::Arrived { packet } => write!(f, "arrived {packet}"),
             Self::Dropped { packet, reason } => write!(f, "dropped {packet}: {reason}"),
             Self::Completion {
                 cq,

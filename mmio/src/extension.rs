@@ -25,6 +25,8 @@ flags! {
         EMPTY_REGIONS = 0x100,
         /// An address vector may have [`LNH_WIRE_GRH`](crate::work::LNH_WIRE_GRH).
         WIDE_FLOW_LABELS = 0x200,
+        /// The adapter has one port, which is Ethernet and speaks RoCEv2. Only a subnet with an IP address offers it.
+        ROCE = 0x400,
     }
 }
 

@@ -2,12 +2,13 @@
 
 use ehca_mmio::completion::Status;
 use ehca_mmio::control::{MigrationState, Mtu, QpBlock, QpMask, QpState};
+use ehca_mmio::extension::Features;
 use ehca_mmio::hypercall::QpKind;
 use ehca_mmio::qpedmm::qpedx_phh::{FLOW_LABEL, HOP_LIMIT, TRAFFIC_CLASS};
 use ehca_mmio::query::ErrorCause;
 use zerocopy::big_endian::{U32, U64};
 
-use crate::{Host, PKEYS, Psn, QueuePair, Transport};
+use crate::{Config, Host, PKEYS, Psn, QueuePair, Transport};
 
 /// Why a modification was refused. Nothing has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,10 +87,14 @@ fn permitted(from: QpState, to: QpState) -> Option<QpMask> {
 fn check_values(
     mask: QpMask,
     b: &QpBlock,
-    slots: u32,
+    config: &Config,
     host: &impl Host,
 ) -> Result<(), BadAttribute> {
     use QpMask as M;
+    let slots = config.max_reads;
+    // An Ethernet port has its address as both of its GIDs, and no packet can do without a GRH.
+    let is_ethernet = config.features.contains(Features::ROCE);
+    let (last_gid, grh_flags) = (is_ethernet.into(), is_ethernet.into()..=u32::MAX);
     let last_pkey = PKEYS as u32 - 1;
     let ports = (1..=u8::MAX)
         .take_while(|&number| host.port(number).is_some())
@@ -137,8 +142,10 @@ fn check_values(
         (M::HOP_LIMIT_AL, b.hop_limit_al, 0..=255),
         (M::FLOW_LABEL, b.flow_label, 0..=0xf_ffff),
         (M::FLOW_LABEL_AL, b.flow_label_al, 0..=0xf_ffff),
-        (M::SOURCE_GID_IDX, b.source_gid_idx, 0..=0),
-        (M::SOURCE_GID_IDX_AL, b.source_gid_idx_al, 0..=0),
+        (M::SOURCE_GID_IDX, b.source_gid_idx, 0..=last_gid),
+        (M::SOURCE_GID_IDX_AL, b.source_gid_idx_al, 0..=last_gid),
+        (M::SEND_GRH_FLAG, b.send_grh_flag, grh_flags.clone()),
+        (M::SEND_GRH_FLAG_AL, b.send_grh_flag_al, grh_flags),
     ];
     let bad = ranges
         .into_iter()
@@ -162,7 +169,7 @@ impl QueuePair {
     ) -> Result<(), BadAttribute> {
         let from = self.state;
         let to = self.check_transition(mask, block)?;
-        check_values(mask, block, self.config.max_reads, host)?;
+        check_values(mask, block, &self.config, host)?;
         if to == QpState::RESET {
             *self = Self {
                 alias_port: self.alias_port,
@@ -213,7 +220,10 @@ impl QueuePair {
             _ if is_srq => QpMask::empty(),
             (QpState::RESET, QpState::INIT) if self.alias_port.is_none() => QpMask::PRIM_PHYS_PORT,
             (QpState::INIT, QpState::RTR) if self.config.transport != Transport::Ud => {
-                PEER | QpMask::DLID
+                match self.has(Features::ROCE) {
+                    true => PEER | mask!(SEND_GRH_FLAG | SOURCE_GID_IDX | DEST_GID),
+                    false => PEER | QpMask::DLID,
+                }
             }
             (QpState::RTR, QpState::RTS) => QpMask::SEND_PSN,
             _ => QpMask::empty(),
@@ -270,6 +280,7 @@ impl QueuePair {
         primary.has_grh = switch(M::SEND_GRH_FLAG, b.send_grh_flag, primary.has_grh);
         alternate.has_grh = switch(M::SEND_GRH_FLAG_AL, b.send_grh_flag_al, alternate.has_grh);
         primary.port = self.alias_port.unwrap_or(primary.port);
+        primary.dlid = self.usable_lid(primary.dlid);
         self.primary = primary;
         self.set_alternate(alternate);
         if let Some(psn) = given(M::SEND_PSN, b.send_psn) {
@@ -283,6 +294,7 @@ impl QueuePair {
             self.mtu = bytes;
         }
         self.apply_grhs(mask, b, host);
+        self.follow_path();
     }
 
     fn apply_grhs(&mut self, mask: QpMask, b: &QpBlock, host: &impl Host) {
@@ -392,6 +404,8 @@ impl QueuePair {
             traffic_class: grh(TRAFFIC_CLASS, r.qpedx_phh),
             flow_label: grh(FLOW_LABEL, r.qpedx_phh),
             hop_limit: grh(HOP_LIMIT, r.qpedx_phh),
+            source_gid_idx: word(self.has(Features::ROCE) && primary.has_grh),
+            source_gid_idx_al: word(self.has(Features::ROCE) && alternate.has_grh),
             dest_gid: [r.qpedx_ppdgp, r.qpedx_ppdgu],
             alt_phys_port: word(alternate.port),
             alt_p_key_idx: word(alternate.pkey_index),

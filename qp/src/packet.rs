@@ -1,6 +1,7 @@
 //! One packet's headers as a flat structure: the view that traces give, and that `wire` encodes.
 
 use std::fmt;
+use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
 
@@ -173,6 +174,12 @@ impl Packet {
         }
     }
 
+    /// Whether it is a RoCE packet. That has no LIDs, and its GRH stands for the IP header.
+    #[inline]
+    pub fn is_on_ethernet(&self) -> bool {
+        (self.slid, self.dlid) == (0, 0) && self.grh.is_some()
+    }
+
     /// `invalidate`, if the packet is of a kind that has it.
     pub(crate) fn key_to_invalidate(&self) -> Option<u32> {
         let is_send_end =
@@ -337,7 +344,17 @@ impl fmt::Display for Packet {
             write!(f, " {:?}", self.syndrome)?;
         }
         let (slid, dlid, qp, psn) = (self.slid, self.dlid, self.destination_qp, self.psn.get());
-        write!(f, ", LID {slid} to {dlid}, QP {qp}, PSN {psn}")?;
+        let address = |gid| Ipv6Addr::from(gid).to_canonical();
+        match self.grh.filter(|_| self.is_on_ethernet()) {
+            Some(grh) => write!(
+                f,
+                ", {} to {}",
+                address(grh.source_gid),
+                address(grh.destination_gid)
+            ),
+            None => write!(f, ", LID {slid} to {dlid}"),
+        }?;
+        write!(f, ", QP {qp}, PSN {psn}")?;
         if let Some(key) = self.invalidate {
             write!(f, ", invalidates R_Key {key:#x}")?;
         }

@@ -2,6 +2,7 @@
 
 use ehca_mmio::control::MigrationState;
 use ehca_mmio::event::EventCode;
+use ehca_mmio::extension::Features;
 use ehca_mmio::qpedmm::{qpedx_apav as apav, qpedx_apsav as apsav, qpedx_hcr, qpedx_phh};
 use zerocopy::big_endian::U64;
 
@@ -33,6 +34,12 @@ pub(crate) fn pkeys_match(a: u16, b: u16) -> bool {
 }
 
 impl QueuePair {
+    /// An Ethernet port ignores the LID that it is given, so it cannot reach InfiniBand's ports.
+    #[inline]
+    pub(crate) fn usable_lid(&self, lid: u16) -> u16 {
+        if self.has(Features::ROCE) { 0 } else { lid }
+    }
+
     /// The alternate path, as its registers stand.
     pub(crate) fn alternate(&self) -> Path {
         let (vector, timers) = (
@@ -40,7 +47,7 @@ impl QueuePair {
             self.registers.qpedx_apsav.get(),
         );
         Path {
-            dlid: apav::DLID.get(vector) as u16,
+            dlid: self.usable_lid(apav::DLID.get(vector) as u16),
             pkey_index: apav::PKEY_INDEX.get(vector) as u16,
             service_level: apav::SERVICE_LEVEL.get(vector) as u8,
             has_grh: apav::GRH.is_set(vector),
@@ -91,6 +98,7 @@ impl QueuePair {
         (r.qpedx_ppsgp, r.qpedx_ppsgu) = (r.qpedx_apsgp, r.qpedx_apsgu);
         (r.qpedx_ppdgp, r.qpedx_ppdgu) = (r.qpedx_apdgp, r.qpedx_apdgu);
         self.set_migration(MigrationState::MIGRATED);
+        self.follow_path();
         // Whatever is still on the old path will be refused at either end.
         self.resend_on_new_path();
         host.raise(EventCode::PATH_MIGRATED);
@@ -116,22 +124,28 @@ impl QueuePair {
         (self.primary.dlid, self.destination_qp)
     }
 
+    /// The primary path's global route header, if it has one.
+    #[inline]
+    pub fn global_route(&self) -> Option<Grh> {
+        let r = &self.registers;
+        self.primary.has_grh.then(|| Grh {
+            traffic_class: qpedx_phh::TRAFFIC_CLASS.get(r.qpedx_phh.get()) as u8,
+            flow_label: qpedx_phh::FLOW_LABEL.get(r.qpedx_phh.get()) as u32,
+            hop_limit: qpedx_phh::HOP_LIMIT.get(r.qpedx_phh.get()) as u8,
+            source_gid: gid(r.qpedx_ppsgp, r.qpedx_ppsgu),
+            destination_gid: gid(r.qpedx_ppdgp, r.qpedx_ppdgu),
+        })
+    }
+
     /// The header of a connection's packets on the primary path.
     #[inline]
     pub(crate) fn header_to_peer(&self, host: &impl Host) -> Header {
         let (slid, pkey) = Self::source(self.primary.port, self.primary.pkey_index, host);
-        let r = &self.registers;
         Header {
             slid,
             dlid: self.primary.dlid,
             service_level: self.primary.service_level,
-            grh: self.primary.has_grh.then(|| Grh {
-                traffic_class: qpedx_phh::TRAFFIC_CLASS.get(r.qpedx_phh.get()) as u8,
-                flow_label: qpedx_phh::FLOW_LABEL.get(r.qpedx_phh.get()) as u32,
-                hop_limit: qpedx_phh::HOP_LIMIT.get(r.qpedx_phh.get()) as u8,
-                source_gid: gid(r.qpedx_ppsgp, r.qpedx_ppsgu),
-                destination_gid: gid(r.qpedx_ppdgp, r.qpedx_ppdgu),
-            }),
+            grh: self.global_route(),
             service: match self.config.transport == Transport::Rc {
                 true => Service::Rc,
                 false => Service::Uc,
@@ -140,6 +154,17 @@ impl QueuePair {
             pkey,
             destination_qp: self.destination_qp,
         }
+    }
+
+    /// An Ethernet port has no LID to know its peer by.
+    #[inline(never)]
+    fn is_from_peers_address(&self, header: &Header, on_alternate: bool) -> bool {
+        let r = &self.registers;
+        let peer = match on_alternate {
+            true => gid(r.qpedx_apdgp, r.qpedx_apdgu),
+            false => gid(r.qpedx_ppdgp, r.qpedx_ppdgu),
+        };
+        header.grh.is_some_and(|grh| grh.source_gid == peer)
     }
 
     /// Checks that packets on `port` came from the peer, and follows the peer's migration.
@@ -159,6 +184,9 @@ impl QueuePair {
         };
         if (port, header.slid) != (path.port, path.dlid) {
             return Err(Discard::Other("it did not come over the queue pair's path"));
+        }
+        if self.has(Features::ROCE) && !self.is_from_peers_address(header, migrating) {
+            return Err(Discard::Other("it did not come from the peer's address"));
         }
         if !pkeys_match(header.pkey, Self::source(port, path.pkey_index, host).1) {
             return Err(Discard::BadPkey);

@@ -85,6 +85,7 @@ impl QueuePair {
             let within = register.offset as usize - qpedmm::BLOCK.layout.base;
             let bytes = (value & register.defined_bits()).to_be_bytes();
             self.registers.as_mut_bytes()[within..][..8].copy_from_slice(&bytes);
+            self.follow_path();
         }
     }
 

@@ -6,11 +6,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use ehca_qp::wire::roce::Envelope;
 use ehca_qp::{Burst, Header, Kind, Nanos, Packet, Payload, wire};
 
 use super::adapters::QpId;
 use super::switch::{Data, Switch, Transit};
-use crate::capture::Capture;
+use crate::capture::{Capture, Framing};
 use crate::fault::{Action, Faults};
 use crate::hca::Unreadable;
 use crate::memory::Unreachable;
@@ -79,6 +80,24 @@ pub(super) struct Link {
 
 fn aim(sender: Option<QpId>) -> Option<(usize, u32)> {
     sender.map(|id| (id.adapter, id.number))
+}
+
+/// Makes a packet's bytes for a capture. Gives its framing, and the size of the CRCs at its end.
+fn encode(packet: &Packet, payload: &[u8], out: &mut Vec<u8>) -> (Framing, usize) {
+    let Some(grh) = packet.grh.filter(|_| packet.is_on_ethernet()) else {
+        wire::encode(packet, payload, out);
+        return (Framing::Infiniband, 6);
+    };
+    let envelope = Envelope::of(&grh);
+    envelope.encode_with_headers(packet, payload, out);
+    (
+        if envelope.is_ipv4() {
+            Framing::Ipv4
+        } else {
+            Framing::Ipv6
+        },
+        4,
+    )
 }
 
 impl Link {
@@ -302,11 +321,14 @@ impl Link {
         let parcel = Parcel::copy(switch, transit)?;
         if let Some(capture) = &mut self.capture {
             let packet = Packet::new(&parcel.header, &parcel.packet[0]);
-            wire::encode(&packet, &parcel.bytes, &mut self.wire);
-            // The last byte before the two CRCs.
-            let last = self.wire.len() - 7;
+            let (framing, crcs) = encode(&packet, &parcel.bytes, &mut self.wire);
+            let last = self.wire.len() - crcs - 1;
             self.wire[last] ^= u8::from(is_corrupt);
-            capture.write(Duration::from_nanos(switch.adapters.now), &self.wire);
+            capture.write(
+                Duration::from_nanos(switch.adapters.now),
+                framing,
+                &self.wire,
+            );
         }
         if !is_lost {
             self.disturb(switch, parcel, action);

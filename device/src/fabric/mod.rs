@@ -3,15 +3,17 @@
 //! | Files | Job |
 //! |---|---|
 //! | `saved`, `stops` | Saving and restoring; stopped adapters, and who holds which identity |
-//! | `step`, `diagnosis` | Turns, timers and polling; the status, and why work is not moving |
+//! | `step`, `arrivals`, `diagnosis` | Turns, timers and polling; datagrams from the network; the status, and why work is not moving |
 //! | `state` | The parts together, and the inputs other than a step |
 //! | `link` | What lies around the switch: faults, held packets and the capture |
-//! | `switch` | From a destination LID to an adapter, a multicast group or the administrator |
-//! | `adapters`, `manager` | The adapters; their identities and the forwarding table |
+//! | `switch` | From a destination LID to an adapter, a multicast group or the administrator; in `routing`, from a GID |
+//! | `adapters`, `manager`, `ethernet` | The adapters; their identities and the forwarding table; the IP address |
 //! | `scheduler` | Which adapter goes next |
 
 mod adapters;
+mod arrivals;
 mod diagnosis;
+mod ethernet;
 mod link;
 mod manager;
 mod saved;

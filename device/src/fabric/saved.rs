@@ -228,6 +228,10 @@ impl Fabric {
     pub(crate) fn save_adapter<O: Offers>(&self, index: usize) -> Result<format::Adapter, Error> {
         self.require_stopped(index)?;
         let hca = self.hca(index);
+        require(
+            !hca.is_ethernet(),
+            "an adapter with a RoCE port cannot be saved",
+        )?;
         let groups = (self.switch.administrator).save_memberships(hca.identity().lids);
         Ok(format::Adapter {
             now: self.now(),
@@ -297,6 +301,8 @@ impl Fabric {
             // These last only as long as a delivery.
             replies: _,
             staging: _,
+            // A subnet that has an address is never saved.
+            ethernet: _,
         } = switch;
         let Scheduler {
             entries,
@@ -309,7 +315,11 @@ impl Fabric {
             to_notify: _,
             spent: _,
         } = &adapters.scheduler;
-        let Faults { rules, last_id } = &link.faults;
+        let Faults {
+            rules,
+            last_id,
+            has_wide_numbers: _,
+        } = &link.faults;
         let save_member = |hca: &Hca| format::Member {
             index: hca.monitor.index,
             offer: O::save(&hca.offer()),

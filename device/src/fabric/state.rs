@@ -68,6 +68,7 @@ impl Fabric {
         let identity = self.free_identity(index);
         let mut hca = Hca::new(index, identity, self.offer, memory);
         (hca.monitor.strict, hca.monitor.tracer) = (self.strict, self.tracer.clone());
+        hca.offer_roce(self.switch.ethernet.as_mut().map(|it| it.new_offer()));
         self.switch.forwarding.add(index, &identity);
         self.switch.adapters.insert(index, hca, sink);
     }

@@ -51,6 +51,9 @@ impl Fabric {
         let has_changed = self.round.is_some() | self.poll_shadows();
         self.release_held_packets();
         while self.has_budget() && self.advance_round() {}
+        if let Some(ethernet) = &mut self.switch.ethernet {
+            ethernet.flush();
+        }
         self.notify();
         if self.link.capture.is_some() && !self.outlook(NEVER).busy {
             self.link
@@ -239,7 +242,14 @@ fn trace_sending(switch: &mut Switch, batch: &Batch, sender: QpId) -> Option<u64
     let requester = match burst.body {
         Body::Request(_) => Some((sender.adapter, sender.number)),
         Body::Response(_) => {
-            (switch.forwarding.route(header.dlid)).map(|port| (port.adapter, header.destination_qp))
+            let by_gid = || {
+                switch
+                    .ethernet
+                    .as_ref()?
+                    .adapter_of(&header.grh?, header.destination_qp)
+            };
+            let by_lid = (switch.forwarding.route(header.dlid)).map(|port| port.adapter);
+            by_lid.or_else(by_gid).zip(Some(header.destination_qp))
         }
     };
     let work_request = requester.and_then(|(adapter, number)| {

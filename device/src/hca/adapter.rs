@@ -87,6 +87,11 @@ impl Hca {
         !self.paused && !self.monitor.halted
     }
 
+    /// Whether it has no resources. Every queue needs an event queue.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.events.queues.len() + self.keys.regions.len() + self.keys.windows.len() == 0
+    }
+
     #[inline]
     pub(crate) fn is_active(&self, port: u8) -> bool {
         self.ports.is_active(port)

@@ -189,12 +189,12 @@ impl Host for QpHost<'_> {
     /// does more than deliver it.
     #[inline]
     fn batch_limit(&self, header: &Header) -> usize {
-        let is_loopback = (self.ports.addresses.iter()).any(|port| port.lid == header.dlid);
+        let is_loopback = || self.ports.is_own(header, self.guest.monitor.index);
         let is_special = header.destination_qp < FIRST_QP || MULTICAST_LIDS.contains(&header.dlid);
         match header.service {
-            Service::Rc if is_loopback && header.destination_qp == self.queues.number() => 1,
+            Service::Rc if header.destination_qp == self.queues.number() && is_loopback() => 1,
             Service::Rc => usize::MAX,
-            Service::Uc | Service::Ud { .. } if is_loopback || is_special => 1,
+            Service::Uc | Service::Ud { .. } if is_special || is_loopback() => 1,
             // These complete as they leave, and none may leave after one that overran its queue.
             Service::Uc | Service::Ud { .. } => {
                 (self.queues.cqs).map_or(1, |[cq, _]| self.completions.queues[cq].free() as usize)

@@ -8,7 +8,9 @@ use ehca_mmio::query::ErrorCause;
 use ehca_qp::{QueuePair, Transport};
 
 use super::adapter::Hca;
+use super::ethernet::page_of;
 use super::queue_pairs::Qp;
+use crate::network::address_of;
 use crate::status::{AdapterStatus, PortStatus, QpStatus};
 
 /// Says what keeps the peer of a queue pair from answering.
@@ -39,7 +41,7 @@ impl Hca {
             features: (self.setup.features.iter_names())
                 .map(|(name, _)| name.into())
                 .collect(),
-            ports: vec![port(0), port(1)],
+            ports: (0..self.port_count()).map(port).collect(),
             event_queues: self.events.queues.len(),
             completion_queues: self.completions.queues.len(),
             regions: self.keys.regions.len(),
@@ -65,7 +67,7 @@ impl Hca {
         QpStatus {
             number,
             handle: self.qps.handle(number).into(),
-            page: u64::from(number) * PAGE_SIZE,
+            page: page_of(number) * PAGE_SIZE,
             transport: service.into(),
             state: qp.state().to_string(),
             cause: (transport.cause() != ErrorCause::NONE).then(|| transport.cause().to_string()),
@@ -73,6 +75,8 @@ impl Hca {
                 .then(|| qp.queues.first_failure.to_string()),
             port: transport.port(),
             peer: (peer != (0, 0)).then_some(peer),
+            peer_address: (transport.global_route().filter(|_| self.is_ethernet()))
+                .map(|route| address_of(route.destination_gid)),
             sends: transport.outstanding_sends(),
             receives: qp.queues.waiting_receives(),
             retries: transport.retries(),

@@ -8,16 +8,17 @@
 //! | `saved`, `stop` | Saving and restoring, and what a stop needs |
 //! | `registers`, `firmware` | What the driver calls: MMIO and hypercalls |
 //! | `traffic`, `operate`, `inspect`, `prefetch` | What the subnet calls |
-//! | `doorbells`, `quirks` | How posted work is noticed, and allowances for IBM's driver |
+//! | `doorbells`, `quirks`, `ethernet` | How posted work is noticed; allowances for IBM's driver; the RoCE extension |
 //! | `adapter` | The parts together, and the one way to call a queue pair's transport |
 //! | `host` | The parts, as that transport sees them |
 //! | `key_changes` | What work requests do to keys |
 //! | `queue_pairs`, `work_queues`, `completions`, `keys`, `ports`, `events`, `schedule` | The parts, which can be borrowed apart |
-//! | `monitor`, `ring`, `table` | What the parts are made of |
+//! | `monitor`, `ring`, `table`, `scatter` | What the parts are made of |
 
 mod adapter;
 mod completions;
 mod doorbells;
+mod ethernet;
 mod events;
 mod firmware;
 mod host;
@@ -33,6 +34,7 @@ mod quirks;
 mod registers;
 mod ring;
 mod saved;
+mod scatter;
 mod schedule;
 mod stop;
 mod table;
@@ -41,7 +43,7 @@ mod work_queues;
 
 pub(crate) use adapter::Hca;
 pub(crate) use monitor::Monitor;
-pub(crate) use ports::{Identity, MULTICAST_LIDS, VENDOR};
+pub(crate) use ports::{Identity, MULTICAST_LIDS, RoceOffer, VENDOR};
 pub(crate) use registers::place_name;
 pub(crate) use schedule::{MAX_WATCHED, Outlook};
 pub(crate) use traffic::{Delivery, Unreadable};

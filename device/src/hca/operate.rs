@@ -36,6 +36,7 @@ impl Hca {
         (self.paused, self.monitor, self.ports) = (old.paused, old.monitor, old.ports);
         self.monitor.halted = false;
         self.ports.reset();
+        self.address_ports();
         self.memory.refresh();
     }
 
@@ -85,11 +86,13 @@ impl Hca {
 
     pub(crate) fn active_ports(&self) -> impl Iterator<Item = PortInfo> {
         let ports = (1..).zip(self.ports.addresses);
-        (ports.filter(|&(number, _)| self.is_active(number))).map(|(_, port)| PortInfo {
-            lid: port.lid,
-            gid: port.gid,
-            pkeys: port.pkeys,
-        })
+        (ports.filter(|&(number, _)| self.is_active(number) && !self.is_ethernet())).map(
+            |(_, port)| PortInfo {
+                lid: port.lid,
+                gid: port.gid,
+                pkeys: port.pkeys,
+            },
+        )
     }
 
     /// The LIDs of the ports that have stopped being active since the last call.

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use ehca_mmio::control::Mtu;
 use ehca_mmio::query::{PortCapabilities, PortState};
-use ehca_qp::{PKEYS, Port};
+use ehca_qp::{Header, PKEYS, Port};
+
+use crate::network::{Draws, Numbering};
 
 pub(crate) const MULTICAST_LIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
-pub(super) const GID_PREFIX: u64 = 0xfe80 << 48;
+const GID_PREFIX: u64 = 0xfe80 << 48;
 /// IBM's organizationally unique identifier.
 pub(crate) const VENDOR: u32 = 0x00_0255;
 
@@ -20,6 +23,15 @@ pub(crate) struct Identity {
     pub(crate) port_guids: [u64; 2],
     pub(crate) lids: [u16; 2],
     pub(crate) manager_lid: u16,
+}
+
+/// What an adapter is given so that it can have an Ethernet port.
+#[derive(Clone, Copy)]
+pub(crate) struct RoceOffer {
+    pub(crate) gid: [u8; 16],
+    pub(crate) mtu: Mtu,
+    pub(crate) numbering: Numbering,
+    pub(crate) draws: Draws,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -51,6 +63,7 @@ pub(super) struct Ports {
     pub(super) groups: BTreeMap<([u8; 16], u16), Vec<u32>>,
     /// Which have stopped being active since the subnet last asked.
     pub(super) have_left: [bool; 2],
+    pub(super) roce: Option<RoceOffer>,
 }
 
 impl Ports {
@@ -69,6 +82,7 @@ impl Ports {
             links: Default::default(),
             groups: BTreeMap::new(),
             have_left: [false; 2],
+            roce: None,
         }
     }
 
@@ -88,6 +102,25 @@ impl Ports {
     #[inline]
     pub(super) fn address(&self, port: u8) -> Option<&Port> {
         Self::index(port).map(|index| &self.addresses[index])
+    }
+
+    /// Whether packets with this header come back to the adapter, which has the index `adapter`.
+    #[inline]
+    pub(super) fn is_own(&self, header: &Header, adapter: usize) -> bool {
+        self.addresses.iter().any(|port| port.lid == header.dlid)
+            && (header.dlid != 0 || self.has_queue_pair_of(header, adapter))
+    }
+
+    /// Ethernet ports share their address, so only the queue pair's number tells them apart.
+    #[inline(never)]
+    fn has_queue_pair_of(&self, header: &Header, adapter: usize) -> bool {
+        self.roce
+            .as_ref()
+            .zip(header.grh)
+            .is_some_and(|(roce, grh)| {
+                grh.destination_gid == roce.gid
+                    && roce.numbering.adapter(header.destination_qp) == adapter
+            })
     }
 
     #[inline]

@@ -118,7 +118,12 @@ impl Hca {
         let owner = match bar {
             Bar::Control if bar0::BLOCK.at(offset).is_some() => Owner::Function,
             Bar::Pages if page >> 32 != 0 => Owner::Nobody,
-            Bar::Pages if self.qps.get(page as u32).is_some() => Owner::Qp(page as u32),
+            Bar::Pages
+                if let Some(number) = self.number_of_page(page as u32)
+                    && self.qps.get(number).is_some() =>
+            {
+                Owner::Qp(number)
+            }
             Bar::Pages
                 if let Some(number) = page.checked_sub(self.offer.cq_pages())
                     && self.completions.queues.get(number as u32).is_some() =>
@@ -219,7 +224,7 @@ impl Hca {
     fn load(&mut self, word: Word) -> u64 {
         match (word.owner, word.within_page()) {
             (Owner::Function, bar0::magic::OFFSET) => MAGIC,
-            (Owner::Function, bar0::features::OFFSET) => self.offer.features.bits(),
+            (Owner::Function, bar0::features::OFFSET) => self.offered_features().bits(),
             (Owner::Function, bar0::features_on::OFFSET) => self.setup.features.bits(),
             (Owner::Function, bar0::adapter_handle::OFFSET) => self.identity.handle,
             (Owner::Function, bar0::page_base::OFFSET) => self.setup.page_base,
@@ -304,7 +309,8 @@ impl Hca {
         };
         let defined = match word.owner {
             Owner::Function if register.offset == bar0::features_on::OFFSET => {
-                self.offer.features.bits()
+                // A driver that stores every bit that it knows must also work on InfiniBand.
+                (self.offer.features | Features::ROCE).bits()
             }
             _ => register.defined_bits(),
         };
@@ -329,10 +335,27 @@ impl Hca {
         None
     }
 
+    fn accept_features(&mut self, word: Word, wanted: Features) {
+        let features = wanted & self.offered_features();
+        let changes_link_layer = features.contains(Features::ROCE) != self.is_ethernet();
+        if changes_link_layer && !self.is_unused() {
+            let rule = "ROCE cannot change while the adapter has resources";
+            return self.refuse_access(
+                word,
+                rule,
+                "store features_on first of all, or reset the adapter",
+            );
+        }
+        self.setup.features = features;
+        if changes_link_layer {
+            self.follow_link_layer();
+        }
+    }
+
     fn store_checked(&mut self, word: Word, register: &Register, value: u64) {
         match (word.owner, register.offset) {
             (Owner::Function, bar0::features_on::OFFSET) => {
-                self.setup.features = Features::from_bits_truncate(value)
+                self.accept_features(word, Features::from_bits_truncate(value))
             }
             (Owner::Function, bar0::page_base::OFFSET) => self.setup.page_base = value,
             (Owner::Function, bar0::quirks::OFFSET) => self.setup.quirks = value & quirks::ALL,

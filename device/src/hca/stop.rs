@@ -4,7 +4,7 @@ use ehca_mmio::control::QpState;
 use ehca_qp::Transport;
 
 use super::adapter::Hca;
-use super::ports::{Identity, Ports};
+use super::ports::Identity;
 use crate::offer::Offer;
 use crate::time::NEVER;
 
@@ -21,21 +21,13 @@ impl Hca {
         self.paused
     }
 
-    /// Whether it has no resources. Every queue needs an event queue.
-    pub(crate) fn is_unused(&self) -> bool {
-        self.events.queues.len() + self.keys.regions.len() + self.keys.windows.len() == 0
-    }
-
     /// Takes other LIDs and GUIDs, while it is unused or about to be reset. A VMM may know its handle.
     pub(crate) fn rename(&mut self, identity: Identity) {
         self.identity = Identity {
             handle: self.identity.handle,
             ..identity
         };
-        let renamed = Ports::new(&identity).addresses;
-        for (address, new) in self.ports.addresses.iter_mut().zip(renamed) {
-            (address.lid, address.gid) = (new.lid, new.gid);
-        }
+        self.address_ports();
     }
 
     /// Resets it, with what its next driver is to be offered.

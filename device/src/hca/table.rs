@@ -6,6 +6,8 @@ use std::ops::{Index, IndexMut, RangeInclusive};
 
 use ehca_mmio::hypercall::ResourceType;
 
+use super::scatter::Scatter;
+
 /// A number rests until so many others are free, so that a stale packet or key finds nothing.
 const RESTING: usize = 64;
 
@@ -51,6 +53,11 @@ pub(super) struct Table<T> {
     pub(super) numbers: RangeInclusive<u32>,
     pub(super) slots: Vec<Slot<T>>,
     pub(super) free: VecDeque<u32>,
+    /// The number of the first slot. With `scatter` it is above every number, so that only a lookup that
+    /// has missed pays for that.
+    pub(super) first: u64,
+    /// The slots' numbers, if they are random. `numbers` then says only how many there may be.
+    pub(super) scatter: Option<Box<Scatter>>,
 }
 
 impl<T> Table<T> {
@@ -58,6 +65,8 @@ impl<T> Table<T> {
         let (slots, free) = Default::default();
         Self {
             kind,
+            first: (*numbers.start()).into(),
+            scatter: None,
             numbers,
             slots,
             free,
@@ -68,24 +77,55 @@ impl<T> Table<T> {
         self.slots.len() - self.free.len()
     }
 
+    /// Starts afresh, with random numbers or with consecutive ones. No number may be in use.
+    pub(super) fn set_scatter(&mut self, scatter: Option<Scatter>) {
+        *self = Self::new(self.kind, self.numbers.clone());
+        if let Some(scatter) = scatter {
+            (self.first, self.scatter) = (1 << 32, Some(Box::new(scatter)));
+        }
+    }
+
+    /// The slot of a number, or a place past the last.
     #[inline]
     fn position(&self, number: u32) -> usize {
-        number.wrapping_sub(*self.numbers.start()) as usize
+        match u64::from(number).wrapping_sub(self.first) {
+            position if position < self.slots.len() as u64 => position as usize,
+            _ => self.scattered_position(number),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn scattered_position(&self, number: u32) -> usize {
+        (self.scatter.as_ref().and_then(|it| it.position(number))).unwrap_or(usize::MAX)
+    }
+
+    fn number(&self, position: usize) -> u32 {
+        match &self.scatter {
+            Some(scatter) => scatter.number(position),
+            None => self.numbers.start() + position as u32,
+        }
     }
 
     /// Adds what `make` makes of the next number, unless the table is full.
     pub(super) fn insert(&mut self, make: impl FnOnce(Handle) -> T) -> Option<Handle> {
         let unused = self.numbers.start() + self.slots.len() as u32;
-        let number = if self.free.len() <= RESTING && self.numbers.contains(&unused) {
+        let position = if self.free.len() <= RESTING && self.numbers.contains(&unused) {
             self.slots.push(Slot {
                 generation: 0,
                 value: None,
             });
-            unused
+            self.slots.len() - 1
         } else {
-            self.free.pop_front()?
+            let number = self.free.pop_front()?;
+            self.position(number)
         };
-        let (position, handle) = (self.position(number), self.handle(number));
+        if let Some(scatter) = &mut self.scatter {
+            // The generation gives a key its low byte.
+            let generation = &mut self.slots[position].generation;
+            *generation = generation.wrapping_add(scatter.draw(position).into());
+        }
+        let handle = self.handle(self.number(position));
         self.slots[position].value = Some(make(handle));
         Some(handle)
     }
@@ -147,8 +187,8 @@ impl<T> Table<T> {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
-        let numbered = self.numbers.clone().zip(&self.slots);
-        numbered.filter_map(|(number, slot)| Some((number, slot.value.as_ref()?)))
+        let slots = self.slots.iter().enumerate();
+        slots.filter_map(|(position, slot)| Some((self.number(position), slot.value.as_ref()?)))
     }
 }
 

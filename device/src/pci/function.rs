@@ -40,6 +40,8 @@ impl PciFunction {
         let msix = Arc::new(Mutex::new(Msix::new(Box::new(sink))));
         let raised = Arc::clone(&msix);
         let adapter = subnet.attach(memory, move |vector: u16| lock(&raised).raise(vector))?;
+        // Guests keep their InfiniBand ports.
+        adapter.offer_roce(false);
         let pages_size = subnet.lock().fabric.offer.pages_size();
         Ok(Self {
             adapter,

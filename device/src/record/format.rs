@@ -14,6 +14,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::network::{Arrival, Network};
 use crate::{Bar, Fault};
 
 pub(crate) const SIGNATURE: [u8; 8] = *b"EHCAREC\0";
@@ -85,6 +86,12 @@ pub(crate) enum Input {
         adapter: usize,
         stopped: bool,
     },
+    Network(Network),
+    OfferRoce {
+        adapter: usize,
+        offered: bool,
+    },
+    Datagrams(Arrival, #[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 /// Something that passed between an adapter and its guest because of an input.

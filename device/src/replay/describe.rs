@@ -106,6 +106,14 @@ impl fmt::Display for Input {
                 write!(f, "adapter {adapter}: port {port} gets new P_Keys")
             }
             Self::Packet(bytes) => write!(f, "a packet of {} bytes is injected", bytes.len()),
+            Self::Network(network) => write!(f, "the subnet gets the address {}", network.address),
+            Self::OfferRoce { adapter, offered } => {
+                let verb = if *offered { "offers" } else { "does not offer" };
+                write!(f, "adapter {adapter} {verb} RoCE")
+            }
+            Self::Datagrams(arrival, bytes) => {
+                write!(f, "{} bytes arrive from {}", bytes.len(), arrival.source)
+            }
             Self::Strict(strict) => {
                 write!(f, "strict mode is {}", if *strict { "on" } else { "off" })
             }

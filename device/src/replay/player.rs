@@ -203,6 +203,9 @@ impl Replay {
             } => drop(subnet.set_pkeys(adapter, port, &table)),
             Input::Packet(ref bytes) => subnet.inject_packet(bytes),
             Input::Strict(strict) => subnet.set_strict(strict),
+            Input::Network(ref network) => drop(subnet.join_network(network.clone(), None)),
+            Input::OfferRoce { adapter, offered } => self.adapter(adapter)?.offer_roce(offered),
+            Input::Datagrams(arrival, ref datagrams) => subnet.arrive(arrival, datagrams),
         }
         Ok(None)
     }

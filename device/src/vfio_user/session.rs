@@ -47,6 +47,9 @@ impl Device {
                 eventfd.signal();
             }
         })?;
+        if directory.is_some() {
+            function.adapter().offer_roce(true);
+        }
         Ok(Arc::new(Self {
             function,
             directory,

@@ -1,7 +1,9 @@
 //! The requester: the send queue, from posting to completion.
 //!
 //! `transmit` turns requests into packets, with `small` for the commonest, `responses` retires them, and `timer` retries.
+//! `flow` paces a connection to another machine.
 
+mod flow;
 mod responses;
 mod saved;
 mod small;
@@ -19,6 +21,7 @@ use ehca_mmio::work::{Operation, WorkFlags};
 use crate::queue_pair::FLUSH_BATCH;
 use crate::work::{SendCopy, SendEntry, Work, changes_a_key, fetches};
 use crate::{Host, Psn, QueuePair, Request, Transport};
+use flow::Flow;
 use timer::Timer;
 
 /// A request that has been given its PSNs.
@@ -36,11 +39,6 @@ struct Started {
 }
 
 impl Started {
-    #[inline]
-    fn end_psn(&self) -> Psn {
-        self.first_psn + self.packets
-    }
-
     #[inline]
     fn covers(&self, psn: Psn) -> bool {
         psn.since(self.first_psn) < self.packets
@@ -102,6 +100,8 @@ pub(crate) struct Requester {
     pub(crate) depth: u8,
     pub(crate) total_retries: u64,
     copy: SendCopy,
+    /// Only a reliable connection to another machine has one.
+    flow: Option<Box<Flow>>,
 }
 
 impl Requester {
@@ -124,6 +124,7 @@ impl Requester {
             depth: 0,
             total_retries: 0,
             copy: SendCopy::new(sges),
+            flow: None,
         }
     }
 

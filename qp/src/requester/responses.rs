@@ -122,8 +122,12 @@ impl QueuePair {
     #[inline]
     fn advance(&mut self, psn: Psn, host: &mut impl Host) {
         let requester = &mut self.requester;
-        if requester.next_psn.since(requester.unacked) < psn.since(requester.unacked) {
+        let (in_flight, count) = (requester.in_flight(), psn.since(requester.unacked));
+        if in_flight < count {
             requester.seek(psn);
+        }
+        if let Some(flow) = &mut requester.flow {
+            flow.advance(psn, count);
         }
         requester.unacked = psn;
         (requester.retries, requester.rnr_retries, requester.resent) = (0, 0, false);
@@ -147,12 +151,12 @@ impl QueuePair {
         let read = *self.requester.window.first().ok_or(Unused::Unreadable)?;
         let done = burst.psn.since(read.first_psn);
         let (offset, end) = (done * self.mtu, done + burst.packets);
-        let is_end = end == read.packets;
-        let expected = match is_end {
+        let asked = self.requester.read_end(done, read.packets);
+        let expected = match end == read.packets {
             true => read.length - offset,
             false => burst.packets * self.mtu,
         };
-        if end > read.packets || (burst.last, burst.payload.length) != (is_end, expected) {
+        if end > asked || (burst.last, burst.payload.length) != (end == asked, expected) {
             return Err(Status::BAD_RESPONSE.into());
         }
         let Request::Read { .. } = self.reread_oldest(host)? else {

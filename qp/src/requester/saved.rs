@@ -53,6 +53,8 @@ impl Requester {
             total_retries,
             // The entry is still in its ring.
             copy: _,
+            // An Ethernet adapter is never saved.
+            flow: _,
         } = *self;
         let first_psn = window.first().map(|started| started.first_psn);
         format::Requester {
@@ -116,6 +118,7 @@ impl QueuePair {
             depth: saved.depth,
             total_retries: saved.total_retries,
             copy: self.requester.copy.clone(),
+            flow: None,
         };
         let (requester, cursor) = (&mut self.requester, usize::from(saved.cursor));
         requester.seek(Psn::new(saved.next_psn));

@@ -42,6 +42,9 @@ impl Requester {
     /// Makes `psn` the next to be sent.
     pub(super) fn seek(&mut self, psn: Psn) {
         self.next_psn = psn;
+        if let Some(flow) = &mut self.flow {
+            flow.seek(psn);
+        }
         self.cursor = self
             .window
             .iter()
@@ -63,7 +66,10 @@ impl QueuePair {
         requester.timer = if timeout == 0 || requester.unacked == requester.high_psn {
             Timer::Off
         } else {
-            Timer::Ack(host.now().saturating_add(4096 << timeout))
+            Timer::Ack(
+                host.now()
+                    .saturating_add(4096 << requester.patience(timeout)),
+            )
         };
     }
 
@@ -73,7 +79,7 @@ impl QueuePair {
         match self.requester.timer {
             Timer::Off => {}
             Timer::Rnr(_) => self.requester.timer = Timer::Off,
-            Timer::Ack(_) => self.retry(host),
+            Timer::Ack(_) => self.retry(true, host),
         }
     }
 
@@ -81,11 +87,14 @@ impl QueuePair {
     pub(super) fn retry_once(&mut self, host: &mut impl Host) {
         if !self.requester.resent && !matches!(self.requester.timer, Timer::Rnr(_)) {
             self.requester.resent = true;
-            self.retry(host);
+            self.retry(false, host);
         }
     }
 
-    fn retry(&mut self, host: &mut impl Host) {
+    fn retry(&mut self, has_timed_out: bool, host: &mut impl Host) {
+        if let Some(flow) = &mut self.requester.flow {
+            flow.lose(has_timed_out);
+        }
         if self.requester.retries < self.primary.retry_count {
             self.requester.retries += 1;
             self.requester.go_back(Timer::Off);

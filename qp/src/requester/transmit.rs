@@ -15,8 +15,8 @@ use super::{Started, Timer};
 use crate::path::gid;
 use crate::work::{SendEntry, Work, fetches};
 use crate::{
-    Access, Batch, Body, Burst, Grh, Header, Host, Limit, MAX_BURST, Payload, Psn, QueuePair,
-    Request, Service, Transport,
+    Access, Batch, Body, Burst, Grh, Header, Host, Limit, Payload, Psn, QueuePair, Request,
+    Service, Transport,
 };
 
 impl QueuePair {
@@ -26,7 +26,7 @@ impl QueuePair {
             return self.has(Features::FLUSH_COMPLETIONS) && self.outstanding_sends() > 0;
         }
         let requester = &self.requester;
-        if matches!(requester.timer, Timer::Rnr(_)) {
+        if matches!(requester.timer, Timer::Rnr(_)) || requester.is_held_back() {
             return false;
         }
         match requester.window.get(requester.cursor) {
@@ -61,6 +61,12 @@ impl QueuePair {
         }
         let mut packets = 0;
         while packets <= limit.packets && batch.bursts.len() < limit.bursts.max(1) {
+            if self.requester.flow.is_some() {
+                match self.requester.room() {
+                    0 => break,
+                    room => limit.packets = limit.packets.min(packets + room - 1),
+                }
+            }
             let added = if self.requester.cursor < self.requester.window.len() {
                 self.resume_request(batch, host)
             } else {
@@ -85,7 +91,11 @@ impl QueuePair {
             packets += added;
         }
         if packets > 0 {
-            self.requester.raise_high_psn(self.requester.next_psn);
+            let requester = &mut self.requester;
+            requester.raise_high_psn(requester.next_psn);
+            if let Some(flow) = &mut requester.flow {
+                flow.sent(requester.next_psn.since(requester.unacked));
+            }
             if self.config.transport == Transport::Rc && self.requester.timer == Timer::Off {
                 self.restart_ack_timer(host);
             }
@@ -126,7 +136,7 @@ impl QueuePair {
             false => entry.length.div_ceil(self.mtu),
         };
         let must_wait = (requester.fetching > 0 && entry.flags.contains(WorkFlags::FENCE))
-            || (is_fetch && requester.fetching >= requester.depth)
+            || (is_fetch && (requester.fetching >= requester.depth || requester.has_all_fetches()))
             || (requester.window.first()).is_some_and(|front| {
                 requester.next_psn.since(front.first_psn) + packets > Psn::WINDOW
             });
@@ -195,14 +205,18 @@ impl QueuePair {
     ) -> Result<u32, H::Error> {
         let mut burst = Burst::only(started.first_psn, Body::Request(request));
         burst.ack_request = self.config.transport == Transport::Rc;
+        // How many of the request's packets have been sent or asked for, with this burst.
+        let mut end = started.packets;
         match request {
             Request::Send { .. } | Request::Write { .. } => {
                 (burst.packets, burst.mtu) = (started.packets, self.mtu);
                 burst.payload.length = started.length;
                 burst.solicited =
                     entry.flags.contains(WorkFlags::SOLICITED) && burst.consumes_a_receive();
-                if done > 0 || started.packets > MAX_BURST {
-                    burst = burst.part(done, (started.packets - done).min(MAX_BURST));
+                end = end.min(done + self.requester.burst_limit());
+                if end - done < started.packets {
+                    burst = burst.part(done, end - done);
+                    burst.ack_request |= self.requester.flow.is_some();
                 }
                 let Payload { start, length, .. } = burst.payload;
                 burst.payload = match entry.inline {
@@ -217,18 +231,20 @@ impl QueuePair {
             Request::Read { mut source } => {
                 let offset = done * self.mtu;
                 source.address = source.address.wrapping_add(offset.into());
-                source.length -= offset;
+                end = self.requester.read_end(done, end);
+                source.length = source.length.min(end * self.mtu) - offset;
                 (burst.psn, burst.body) =
                     (burst.psn + done, Body::Request(Request::Read { source }));
             }
             Request::Atomic { .. } => {}
         }
         let requester = &mut self.requester;
-        if burst.last {
-            requester.next_psn = started.end_psn();
-            requester.cursor += 1;
-        } else {
-            requester.next_psn = burst.psn + burst.packets;
+        requester.next_psn = started.first_psn + end;
+        requester.cursor += usize::from(end == started.packets);
+        if let Some(flow) = &mut requester.flow
+            && fetches(started.operation)
+        {
+            flow.fetch(requester.next_psn);
         }
         batch.push(burst);
         Ok(burst.packets)
@@ -328,7 +344,7 @@ impl QueuePair {
             };
         Header {
             slid,
-            dlid: vector.dlid.get(),
+            dlid: self.usable_lid(vector.dlid.get()),
             service_level: vector.sl & 0xf,
             grh: (vector.lnh & LNH_GRH != 0)
                 .then(class_and_label)

@@ -1,5 +1,7 @@
 //! Receiving unreliable datagrams.
 
+use ehca_mmio::extension::Features;
+
 use super::{Arrival, Fatal, Refusal};
 use crate::path::pkeys_match;
 use crate::{Access, Body, Burst, Discard, Header, Host, Packet, QueuePair, Request, wire};
@@ -18,6 +20,9 @@ impl QueuePair {
     ) -> Result<u16, Discard> {
         let own_port = host.port(port).filter(|_| port == self.primary.port);
         let own_port = own_port.ok_or(Discard::Other("the queue pair is on another port"))?;
+        if own_port.lid == 0 && header.slid != 0 {
+            return Err(Discard::Other("it came from an InfiniBand port"));
+        }
         // QP1 is a member of every partition of its port.
         let usable = |index: u16| self.alias_port.is_some() || index == self.primary.pkey_index;
         let (pkey_index, _) = (0..)
@@ -57,7 +62,11 @@ impl QueuePair {
         }
         let list = receive.list.as_slice();
         if let Some(grh) = &arrival.header.grh {
-            let bytes = wire::grh_bytes(grh, &Packet::new(arrival.header, packet));
+            let packet = Packet::new(arrival.header, packet);
+            let bytes = match self.config.features.contains(Features::ROCE) {
+                true => wire::roce::grh_bytes(grh, &packet),
+                false => wire::grh_bytes(grh, &packet),
+            };
             (host.write(&bytes, list, Access::Receive)).map_err(|_| Fatal::BAD_BUFFER)?;
         }
         (host.place(

@@ -1,11 +1,12 @@
-//! Packets as bytes. They are made only for a capture, and parsed only when a test injects them.
+//! Packets as bytes. Within a subnet they are made only for a capture, and parsed only when injected.
 //!
 //! This file is InfiniBand's framing: the local and global route headers before a packet, and the two
-//! CRCs after it. What lies between them is in [`transport`], and suits any link layer.
+//! CRCs after it. What lies between them is in [`transport`], and [`roce`] frames it for IP.
 
 mod checksum;
 mod opcodes;
 mod reader;
+pub mod roce;
 #[cfg(test)]
 mod tests;
 pub mod transport;

@@ -35,6 +35,7 @@ passes! {
     messages: 40,
     packets: 100,
     recordings: 20,
+    roce: 100,
     scripts: 12,
     snapshots: 10,
 }

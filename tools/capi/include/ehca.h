@@ -412,6 +412,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_FEATURE_RESIZE_CQ                            0x80
 #define EHCA_FEATURE_EMPTY_REGIONS                        0x100
 #define EHCA_FEATURE_WIDE_FLOW_LABELS                     0x200
+#define EHCA_FEATURE_ROCE                                 0x400
 
 /* extension */
 #define EHCA_EXTENSION_MAX_FAST_PAGES                     0x200

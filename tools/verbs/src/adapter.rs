@@ -137,7 +137,7 @@ impl Adapter {
     }
 }
 
-fn current() -> Option<&'static Adapter> {
+pub(crate) fn current() -> Option<&'static Adapter> {
     // SAFETY: see `CURRENT`.
     unsafe { CURRENT.load(Ordering::Acquire).as_ref() }
 }

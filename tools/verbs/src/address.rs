@@ -5,11 +5,12 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use ehca_driver::mmio::query::HcaBlock;
-use ehca_driver::{Address, GlobalRoute, Path};
+use ehca_driver::{Address, GRH_SPACE, GlobalRoute, Path};
 
 use crate::abi::*;
 use crate::context::{Context, Opened};
 use crate::error::{Error, Result, or_minus_one, or_null, require, within};
+use crate::ethernet::{self, is_ethernet};
 use crate::handle::{Body, Handle, Owned};
 use crate::memory::Pd;
 
@@ -31,8 +32,14 @@ impl ibv_ah_attr {
         let check = |name, value: u32, range| within(format_args!("{prefix}{name}"), value, range);
         check("port_num", self.port_num.into(), 1..=limits.num_ports.get())?;
         check("sl", self.sl.into(), 0..=15)?;
+        let rule = "a RoCE port addresses by GID: set is_global and grh.dgid";
+        require(self.is_global != 0 || !is_ethernet(), rule)?;
         if self.is_global != 0 {
-            check("grh.sgid_index", self.grh.sgid_index.into(), 0..=0)?;
+            check(
+                "grh.sgid_index",
+                self.grh.sgid_index.into(),
+                0..=is_ethernet().into(),
+            )?;
             check("grh.flow_label", self.grh.flow_label, 0..=0xf_ffff)?;
         }
         Ok(())
@@ -50,7 +57,10 @@ impl ibv_ah_attr {
                 source_index: self.grh.sgid_index,
                 traffic_class: self.grh.traffic_class,
                 flow_label: self.grh.flow_label,
-                hop_limit: self.grh.hop_limit,
+                hop_limit: match is_ethernet() {
+                    true => ethernet::HOP_LIMIT,
+                    false => self.grh.hop_limit,
+                },
             }),
         }
     }
@@ -116,6 +126,12 @@ unsafe fn reply_path(
     };
     if wc.wc_flags & IBV_WC_GRH != 0 {
         require(!grh.is_null(), "the completion calls for a GRH")?;
+        if is_ethernet() {
+            // SAFETY: as below.
+            let header = unsafe { grh.cast::<[u8; GRH_SPACE]>().read() };
+            path.grh = Some(ethernet::way_back(&header, context.driver()?.gid(port, 0)?));
+            return Ok(path);
+        }
         // SAFETY: with that flag the program passes the header that it received.
         let grh = unsafe { grh.read_unaligned() };
         let is_multicast = grh.dgid.0[0] == 0xff;

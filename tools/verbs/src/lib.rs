@@ -18,6 +18,7 @@ mod cq;
 mod cq_ex;
 mod device;
 mod error;
+mod ethernet;
 mod events;
 mod explain;
 mod handle;

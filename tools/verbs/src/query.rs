@@ -9,6 +9,7 @@ use ehca_driver::mmio::query::PortBlock;
 use crate::abi::*;
 use crate::context::{Context, Opened};
 use crate::error::{Error, Result, errno, or_minus_one, require};
+use crate::ethernet::{self, is_ethernet};
 
 /// The same limit as the guest driver's.
 pub(crate) const MAX_SGES: u32 = 32;
@@ -103,7 +104,7 @@ pub(crate) unsafe extern "C" fn query_port(
     const LONGEST_MESSAGE: u64 = 1 << 31;
     errno("ibv_query_port", || {
         let block = context.driver()?.query_port(port)?;
-        let port = ibv_port_attr {
+        let mut port = ibv_port_attr {
             state: block.state.get(),
             max_mtu: block.max_mtu.get(),
             active_mtu: block.max_mtu.get(),
@@ -126,6 +127,10 @@ pub(crate) unsafe extern "C" fn query_port(
             link_layer: IBV_LINK_LAYER_INFINIBAND,
             ..Default::default()
         };
+        if is_ethernet() {
+            (port.link_layer, port.flags) = (IBV_LINK_LAYER_ETHERNET, IBV_QPF_GRH_REQUIRED);
+            port.port_cap_flags |= IBV_PORT_IP_BASED_GIDS;
+        }
         // SAFETY: the header passes the size of the program's structure.
         unsafe { fill(attr, size, &port) };
         Ok(())
@@ -174,12 +179,16 @@ fn gid_entry(context: &Context, port_num: u32, gid_index: u32) -> Result<ibv_gid
     let (Ok(port), Ok(index)) = (port_num.try_into(), gid_index.try_into()) else {
         return Err(Error::invalid("there is no such GID"));
     };
+    let (gid_type, ndev_ifindex) = match is_ethernet() {
+        true => (IBV_GID_TYPE_ROCE_V2, ethernet::interface_index()),
+        false => (IBV_GID_TYPE_IB, 0),
+    };
     Ok(ibv_gid_entry {
         gid: ibv_gid(context.driver()?.gid(port, index)?),
         gid_index,
         port_num,
-        gid_type: IBV_GID_TYPE_IB,
-        ndev_ifindex: 0,
+        gid_type,
+        ndev_ifindex,
     })
 }
 
@@ -205,7 +214,9 @@ extern "C" fn ibv_query_gid_type(
     gid_type: &mut MaybeUninit<u32>,
 ) -> c_int {
     or_minus_one("ibv_query_gid_type", || {
-        gid_type.write(gid_entry(&context, port.into(), index)?.gid_type);
+        // It has sysfs's two kinds: InfiniBand or RoCE v1, and RoCE v2.
+        let entry = gid_entry(&context, port.into(), index)?;
+        gid_type.write((entry.gid_type == IBV_GID_TYPE_ROCE_V2).into());
         Ok(0)
     })
 }

@@ -18,6 +18,7 @@ use super::call::{
 use super::regions::{allocate_region, allocate_window};
 use crate::hca::adapter::Hca;
 use crate::hca::completions::Cq;
+use crate::hca::ethernet::page_of;
 use crate::hca::events::{Affiliation, Eq};
 use crate::hca::queue_pairs::Qp;
 use crate::hca::ring::Ring;
@@ -391,7 +392,7 @@ fn allocate_qp(hca: &mut Hca, args: Args) -> Outcome {
         (6, wqes),
         (7, sges),
         (8, extents),
-        (10, page_address(hca, number)),
+        (10, page_address(hca, page_of(handle.number))),
     ])
 }
 

@@ -15,20 +15,18 @@ const PERFORMANCE_AGENT: u64 = 2;
 const BASEBOARD_AGENT: u64 = 3;
 
 /// The index of the port that an argument names.
-pub(super) fn find_port(number: u64) -> Outcome<usize> {
+pub(super) fn find_port(hca: &Hca, number: u64) -> Outcome<usize> {
     let rule = format_args!("there is no port {number}");
-    Ports::index(number).ok_or_else(|| {
-        refusal(
-            ReturnCode::H_PORT_PARM,
-            ADAPTER,
-            rule,
-            "the ports are 1 and 2",
-        )
-    })
+    let cure = match hca.is_ethernet() {
+        true => "with ROCE the only port is 1",
+        false => "the ports are 1 and 2",
+    };
+    (Ports::index(number).filter(|&index| index < hca.port_count()))
+        .ok_or_else(|| refusal(ReturnCode::H_PORT_PARM, ADAPTER, rule, cure))
 }
 
 pub(super) fn modify_port(hca: &mut Hca, args: Args) -> Outcome {
-    let (index, word) = (find_port(args.r(5))?, args.r(6));
+    let (index, word) = (find_port(hca, args.r(5))?, args.r(6));
     hca.change_link(index as u8 + 1, |link| {
         link.capabilities = PortCapabilities::from_bits_truncate(word as u32);
         link.down |= modify_port::SHUTDOWN.is_set(word);
@@ -54,7 +52,10 @@ fn find_datagram_qp(hca: &Hca, given: u64) -> Outcome<Handle> {
 }
 
 pub(super) fn define_alias(hca: &mut Hca, args: Args) -> Outcome {
-    let (handle, index) = (find_datagram_qp(hca, args.r(5))?, find_port(args.r(6))?);
+    let (handle, index) = (
+        find_datagram_qp(hca, args.r(5))?,
+        find_port(hca, args.r(6))?,
+    );
     find_built_qp(hca, args.r(5))?;
     let (qp, port) = (&hca.qps[handle.number], index as u8 + 1);
     let is_new = hca.ports.links[index].alias.is_none() && qp.transport.alias_port().is_none();
@@ -100,6 +101,13 @@ fn membership(hca: &Hca, args: Args) -> Outcome<(Handle, ([u8; 16], u16))> {
 
 pub(super) fn attach_multicast(hca: &mut Hca, args: Args) -> Outcome {
     let (handle, group) = membership(hca, args)?;
+    ensure!(
+        !hca.is_ethernet(),
+        H_MCG_PARM,
+        handle,
+        "a RoCE port has no multicast",
+        "send to each peer's address"
+    );
     let is_full = match hca.ports.groups.get(&group) {
         Some(members) if members.contains(&handle.number) => return success([]),
         Some(members) => members.len() == hca.offer.group_members as usize,

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use ehca_mmio::bar0::{DEVICE_ID, MSIX_VECTORS};
-use ehca_mmio::control::{Mtu, QpState};
+use ehca_mmio::control::QpState;
 use ehca_mmio::hypercall::{ResourceType, ReturnCode};
 use ehca_mmio::query::{ErrorBlock, ErrorCause, HcaBlock, PortBlock, PortState, error_type};
 use ehca_qp::{MAX_MESSAGE, PKEYS};
@@ -13,7 +13,7 @@ use zerocopy::big_endian::U32;
 use super::call::{Args, Outcome, bare, ensure, find_any, write_block};
 use super::ports::find_port;
 use crate::hca::adapter::Hca;
-use crate::hca::ports::{GID_PREFIX, VENDOR};
+use crate::hca::ports::VENDOR;
 
 /// Generation 2, revision 0x21, which IBM's driver calls level 0x23.
 const HARDWARE_VERSION: u32 = 0x0200_0021;
@@ -30,6 +30,11 @@ fn count(value: usize) -> U32 {
 
 pub(super) fn query_hca(hca: &mut Hca, args: Args) -> Outcome {
     let (offer, reads) = (&hca.offer, hca.offer.reads_with(hca.setup.features));
+    let groups = if hca.is_ethernet() {
+        0
+    } else {
+        offer.multicast_groups
+    };
     let block = HcaBlock {
         cur_qp: count(hca.qps.len()),
         cur_cq: count(hca.completions.queues.len()),
@@ -48,9 +53,9 @@ pub(super) fn query_hca(hca: &mut Hca, args: Args) -> Outcome {
         max_mw: offer.windows.into(),
         max_mrwpte: offer.pages.into(),
         max_mr_size: (u64::from(offer.pages) << 20).into(),
-        max_mcast_grp: offer.multicast_groups.into(),
+        max_mcast_grp: groups.into(),
         max_mcast_qp_attach: offer.group_members.into(),
-        max_total_mcast_qp_attach: (offer.multicast_groups * offer.group_members).into(),
+        max_total_mcast_qp_attach: (groups * offer.group_members).into(),
         // The adapter keeps nothing for either.
         max_pd: (1 << 24).into(),
         max_ah: (1 << 24).into(),
@@ -64,7 +69,7 @@ pub(super) fn query_hca(hca: &mut Hca, args: Args) -> Outcome {
         max_rr_hca: (reads * offer.queue_pairs).into(),
         memory_page_size_supported: offer.page_sizes.bits().into(),
         local_ca_ack_delay: 15.into(),
-        num_ports: count(hca.ports.links.len()),
+        num_ports: count(hca.port_count()),
         vendor_id: (VENDOR << 8).into(),
         vendor_part_id: (u32::from(DEVICE_ID) << 16).into(),
         hw_ver: HARDWARE_VERSION.into(),
@@ -81,9 +86,14 @@ pub(super) fn query_port(hca: &mut Hca, args: Args) -> Outcome {
     // An eHCA has 4X or 12X ports, and pyverbs 44 calls 12X invalid.
     const WIDTH_4X: u32 = 2;
     const SPEED_DDR: u32 = 2;
-    let index = find_port(args.r(5))?;
+    let index = find_port(hca, args.r(5))?;
     let (address, link) = (&hca.ports.addresses[index], &hca.ports.links[index]);
-    let state = link.state();
+    let (state, gid) = (link.state(), u128::from_be_bytes(address.gid));
+    // Programs that were written for Linux's RoCE ports look for the address at index 1.
+    let (gids, manager_lid) = match hca.is_ethernet() {
+        true => (2, 0),
+        false => (1, hca.ports.manager_lid),
+    };
     let mut block = PortBlock {
         state: state.0.into(),
         phys_state: state.0.into(),
@@ -97,21 +107,21 @@ pub(super) fn query_port(hca: &mut Hca, args: Args) -> Outcome {
         phys_speed: SPEED_DDR.into(),
         port_nr: count(index + 1),
         lid: count(address.lid.into()),
-        sm_lid: count(hca.ports.manager_lid.into()),
+        sm_lid: count(manager_lid.into()),
         subnet_timeout: 18.into(),
         capability_mask: link.capabilities.bits().into(),
         bad_pkey_cntr: link.pkey_violations.into(),
         qkey_viol_cntr: link.qkey_violations.into(),
         pkey_tbl_len: count(PKEYS),
         pkey_entries: address.pkeys.map(Into::into),
-        gid_tbl_len: 1.into(),
-        gid_prefix: GID_PREFIX.into(),
+        gid_tbl_len: count(gids),
+        gid_prefix: ((gid >> 64) as u64).into(),
         max_msg_sz: u64::from(MAX_MESSAGE).into(),
-        max_mtu: count(Mtu::BYTES_4096.0.into()),
+        max_mtu: count(hca.path_mtu().0.into()),
         vl_cap: 1.into(),
         ..PortBlock::default()
     };
-    block.guid_entries[0].set(u128::from_be_bytes(address.gid) as u64);
+    block.guid_entries[..gids].fill((gid as u64).into());
     let table = &mut block.as_mut_bytes()[offset_of!(PortBlock, pkey_entries)..];
     for (place, pkey) in table.chunks_mut(PKEY_LOOKUP_STRIDE).zip(address.pkeys) {
         place[..2].copy_from_slice(&pkey.to_be_bytes());

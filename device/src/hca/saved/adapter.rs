@@ -151,6 +151,8 @@ impl Hca {
             groups,
             // The subnet takes them after each call.
             have_left: _,
+            // Only an adapter that has not taken this up is saved.
+            roce: _,
         } = ports;
         let save_group = |(&(gid, lid), members): (_, &Vec<u32>)| format::Attachment {
             gid,

@@ -15,6 +15,9 @@ impl<T> Table<T> {
         let Self {
             kind: _,
             numbers: _,
+            first: _,
+            // An Ethernet adapter is never saved.
+            scatter: _,
             slots,
             free,
         } = self;

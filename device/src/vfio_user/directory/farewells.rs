@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use ehca_qp::{Packet, Transport, wire};
+use ehca_qp::{Grh, Packet, Transport, wire};
 
 use super::request::Farewell;
 use crate::Subnet;
@@ -59,6 +59,11 @@ fn encode(farewell: &Farewell) -> Vec<u8> {
     (packet.slid, packet.dlid, packet.pkey) = (farewell.slid, farewell.dlid, farewell.pkey);
     (packet.transport, packet.first, packet.last) = (Transport::Ud, true, true);
     (packet.source_qp, packet.destination_qp, packet.qkey) = (1, 1, QP1_QKEY);
+    packet.grh = farewell.gids.map(|[source_gid, destination_gid]| Grh {
+        source_gid,
+        destination_gid,
+        ..Grh::default()
+    });
     packet.length = farewell.datagram.len() as u32;
     let mut bytes = Vec::new();
     wire::encode(&packet, &farewell.datagram, &mut bytes);

@@ -59,6 +59,8 @@ pub struct Location {
 pub struct Farewell {
     pub slid: u16,
     pub dlid: u16,
+    /// On Ethernet, the source and the destination.
+    pub gids: Option<[[u8; 16]; 2]>,
     pub pkey: u16,
     pub datagram: Vec<u8>,
 }

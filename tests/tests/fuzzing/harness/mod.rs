@@ -13,6 +13,7 @@ mod packets;
 #[path = "../../../../device/tests/vfio_user/raw.rs"]
 mod raw;
 mod recordings;
+mod roce;
 mod scene;
 mod scripts;
 mod snapshots;
@@ -24,6 +25,7 @@ pub use machine_code::machine_code;
 pub use messages::messages;
 pub use packets::packets;
 pub use recordings::recordings;
+pub use roce::roce;
 pub use scripts::scripts;
 pub use snapshots::snapshots;
 pub use work::entries;

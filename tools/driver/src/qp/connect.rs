@@ -1,9 +1,11 @@
 //! The usual way from RESET to RTS.
 
+use std::net::{IpAddr, Ipv6Addr};
+
 use ehca_device::Transport;
 
 use crate::error::require;
-use crate::{Gid, MigrationState, Modify, Mtu, Path, Qp, QpState, Result, Rights};
+use crate::{Features, Gid, MigrationState, Modify, Mtu, Path, Qp, QpState, Result, Rights};
 
 /// What a peer must know to reach a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -14,6 +16,26 @@ pub struct Endpoint {
     pub lids: [u16; 2],
     /// Their GIDs.
     pub gids: [Gid; 2],
+}
+
+impl Endpoint {
+    /// The queue pair with this number at an IP address, for a port that speaks RoCE.
+    pub fn at(address: IpAddr, qp: u32) -> Self {
+        let gid = match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+            IpAddr::V6(address) => address.octets(),
+        };
+        Self {
+            qp,
+            lids: [0; 2],
+            gids: [gid; 2],
+        }
+    }
+
+    /// Whether it has a GID and no LID, as a port that speaks RoCE does.
+    pub fn is_on_ethernet(&self) -> bool {
+        self.lids == [0; 2] && self.gids[0] != Gid::default()
+    }
 }
 
 /// The settings that both ends of a connection share. [`Modify`] explains the timers.
@@ -60,7 +82,7 @@ impl Connection {
         port: u8,
         /// Default 0.
         pkey_index: u16,
-        /// Default 4096 bytes.
+        /// Default 4096 bytes. A RoCE port lowers it to its own.
         mtu: Mtu,
         /// The first PSN in both directions. Default 0.
         psn: u32,
@@ -78,7 +100,7 @@ impl Connection {
         access: Rights,
         /// The Q_Key, for UD. Default 0x11111111.
         qkey: u32,
-        /// Whether packets carry a global route header. Default false.
+        /// Whether packets carry a global route header. Default false. On a RoCE port they always do.
         grh: bool,
         /// Whether to load a path between the other two ports, ready to arm. Default false.
         alternate: bool,
@@ -87,7 +109,7 @@ impl Connection {
     pub(crate) fn path(&self, peer: &Endpoint, port: u8) -> Path {
         let index = usize::from(port - 1);
         let path = Path::to(peer.lids[index]);
-        if self.grh {
+        if self.grh || peer.is_on_ethernet() {
             path.global(peer.gids[index])
         } else {
             path
@@ -105,6 +127,12 @@ impl Qp {
     /// What to tell a peer.
     pub fn endpoint(&self) -> Result<Endpoint> {
         let context = self.context();
+        if context.has(Features::ROCE) {
+            return Ok(Endpoint::at(
+                Ipv6Addr::from(context.gid(1, 1)?).into(),
+                self.number(),
+            ));
+        }
         Ok(Endpoint {
             qp: self.number(),
             lids: [context.lid(1)?, context.lid(2)?],
@@ -119,6 +147,11 @@ impl Qp {
             "a UD queue pair has no peer; use start_datagrams",
         )?;
         self.modify(&settings.init()?.access(settings.access))?;
+        let mut settings = *settings;
+        if self.context().has(Features::ROCE) {
+            let most = self.context().query_port(settings.port)?.max_mtu.get();
+            settings.mtu = Mtu(settings.mtu.0.min(most as u8));
+        }
 
         let mut rtr = Modify::to(QpState::RTR)
             .path(&settings.path(peer, settings.port))

@@ -214,7 +214,7 @@ fn aim(call: &Call<'_>, qp: &Qp, peer: &Endpoint) -> Outcome<()> {
     qp.queue.start_datagrams(&settings)?;
     let side = usize::from(port - 1);
     let path = Path::to(peer.lids[side]);
-    let path = if call.is_on("grh") {
+    let path = if call.is_on("grh") || peer.is_on_ethernet() {
         path.global(peer.gids[side])
     } else {
         path

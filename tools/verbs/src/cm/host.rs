@@ -1,12 +1,12 @@
 //! What the connection manager needs from its surroundings.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use ehca_driver::Gid;
 use ehca_driver::device::vfio_user::directory::{Binding, Location, Service};
 
-use super::wire::Mad;
+use super::wire::{Mad, PathRecord};
 
 pub(crate) type Result<T> = std::result::Result<T, Refusal>;
 
@@ -26,6 +26,8 @@ pub(crate) struct Port {
     pub(crate) lid: u16,
     pub(crate) manager_lid: u16,
     pub(crate) pkeys: [u16; 16],
+    /// If it speaks RoCE, the code of its MTU. Its GID is then an IP address that other programs share.
+    pub(crate) ethernet_mtu: Option<u8>,
 }
 
 impl Port {
@@ -39,9 +41,26 @@ impl Port {
         Route {
             port: self.number,
             lid,
+            gid: None,
             qp: 1,
             pkey_index: self.pkey_index(pkey).unwrap_or(0),
         }
+    }
+
+    /// The way to the QP1 at the other end of a path.
+    pub(super) fn route_along(&self, path: &PathRecord) -> Route {
+        match self.ethernet_mtu {
+            Some(_) => Route {
+                gid: Some(path.destination_gid),
+                ..self.route_to(0, path.pkey.get())
+            },
+            None => self.route_to(path.dlid.get(), path.pkey.get()),
+        }
+    }
+
+    /// Its IP address, if it speaks RoCE.
+    pub(super) fn address(&self) -> Option<IpAddr> {
+        (self.ethernet_mtu).map(|_| Ipv6Addr::from(self.gid).to_canonical())
     }
 }
 
@@ -51,8 +70,19 @@ pub(crate) struct Route {
     /// Ours.
     pub(crate) port: u8,
     pub(crate) lid: u16,
+    /// On Ethernet, the other end's address.
+    pub(crate) gid: Option<Gid>,
     pub(crate) qp: u32,
     pub(crate) pkey_index: u16,
+}
+
+/// What tells one port from another.
+pub(super) type Peer = (u16, Option<Gid>);
+
+impl Route {
+    pub(super) fn peer(&self) -> Peer {
+        (self.lid, self.gid)
+    }
 }
 
 /// A multicast group that has been joined.
@@ -74,6 +104,8 @@ pub(crate) trait Host {
     fn now(&self) -> Duration;
     fn random(&mut self) -> u32;
     fn guid(&self) -> u64;
+    /// The top byte of our communication IDs, if answers on a shared QP1 find us by that.
+    fn communication_tag(&self) -> Option<u8>;
     fn port(&mut self, number: u8) -> Result<Port>;
 
     /// Sends from QP1.
@@ -83,6 +115,8 @@ pub(crate) trait Host {
 
     /// Whether this machine has the address.
     fn is_local(&self, address: SocketAddr) -> bool;
+    /// Whether the machine knows a way from one of its addresses to another.
+    fn has_route(&self, from: IpAddr, to: SocketAddr) -> bool;
     fn may_bind_low_ports(&self) -> bool;
     /// Takes a port among all of the subnet's host programs, and gives its number.
     fn bind(&mut self, id: u32, binding: Binding) -> Result<u16>;

@@ -25,6 +25,7 @@ fn route(lid: u16) -> Route {
     Route {
         port: 1,
         lid,
+        gid: None,
         qp: 1,
         pkey_index: 0,
     }
@@ -61,6 +62,7 @@ impl Host for Wire {
             lid,
             manager_lid: MANAGER_LID,
             pkeys: [0xffff; 16],
+            ethernet_mtu: None,
         })
     }
 
@@ -79,6 +81,14 @@ impl Host for Wire {
 
     fn is_local(&self, _: SocketAddr) -> bool {
         false
+    }
+
+    fn has_route(&self, _: std::net::IpAddr, _: SocketAddr) -> bool {
+        false
+    }
+
+    fn communication_tag(&self) -> Option<u8> {
+        None
     }
 
     fn may_bind_low_ports(&self) -> bool {

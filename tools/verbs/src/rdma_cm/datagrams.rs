@@ -17,6 +17,12 @@ pub(super) struct Outgoing {
     pub(super) bytes: Vec<u8>,
 }
 
+pub(super) struct Incoming {
+    pub(super) completion: Completion,
+    pub(super) header: [u8; GRH_SPACE],
+    pub(super) bytes: Vec<u8>,
+}
+
 pub(super) struct DatagramQueue {
     pub(super) qp: &'static Qp,
     /// A work request's id is its offset here.
@@ -72,7 +78,7 @@ impl DatagramQueue {
     }
 
     /// What has arrived. It asks for an event when more does.
-    pub(super) fn receive(&mut self) -> Result<Vec<(Completion, Vec<u8>)>> {
+    pub(super) fn receive(&mut self) -> Result<Vec<Incoming>> {
         let cq = self.qp.send_cq();
         cq.arm(Notify::Any)?;
         // One queueful at a time, so that a flood cannot keep the lock from the program.
@@ -88,10 +94,13 @@ impl DatagramQueue {
                 continue;
             }
             let length = (completion.length as usize).clamp(GRH_SPACE, self.receive_size);
-            arrived.push((
+            let mut header = [0; _];
+            self.buffer.read(offset, &mut header);
+            arrived.push(Incoming {
                 completion,
-                self.buffer.to_vec(offset + GRH_SPACE..offset + length),
-            ));
+                header,
+                bytes: self.buffer.to_vec(offset + GRH_SPACE..offset + length),
+            });
             (self.qp).post_receive(
                 completion.id,
                 &[self.buffer.sge(offset..offset + self.receive_size)],

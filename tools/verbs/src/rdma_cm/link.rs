@@ -1,20 +1,22 @@
 //! The connection manager's surroundings: the adapter's QP1s, the server's directory, and the machine.
 
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use ehca_driver::device::vfio_user::directory::{Binding, Farewell, Location, Request, Service};
-use ehca_driver::{Connection, Path, QP1_QKEY, QpOptions, Transport};
+use ehca_driver::{Connection, Gid, Path, QP1_QKEY, QpOptions, Transport};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::datagrams::{DatagramQueue, Outgoing};
+use super::datagrams::{DatagramQueue, Incoming, Outgoing};
 use crate::adapter::Adapter;
 use crate::cm::{self, Group, Host, IpoibDestination, Mad, Manager, Port, Refusal, Route};
+use crate::ethernet;
 
 const LOST: Refusal = Refusal(libc::EIO, "the subnet has gone");
 const IPOIB_PORT: u8 = 1;
 const IPOIB_MTU: usize = 4096;
 const IPOIB_DEPTH: u32 = 31;
+const ROCE_PORT: u16 = 4791;
 const MULTICAST_QP: u32 = 0xff_ffff;
 
 pub(super) struct Link {
@@ -23,6 +25,8 @@ pub(super) struct Link {
     qp1s: Vec<(DatagramQueue, Port)>,
     /// With its Q_Key.
     ipoib: Option<(DatagramQueue, u32)>,
+    /// The GID of an Ethernet port.
+    address: Option<Gid>,
     origin: Instant,
     random: fastrand::Rng,
 }
@@ -41,6 +45,7 @@ impl Link {
         let seed = u64::from(std::process::id()) << 32 | clock.tv_nsec as u64;
         Ok(Self {
             adapter,
+            address: (ethernet::is_ethernet().then(|| driver.gid(1, 1))).transpose()?,
             qp1s: (1..=driver.ports())
                 .map(open)
                 .collect::<ehca_driver::Result<_>>()?,
@@ -53,10 +58,16 @@ impl Link {
     /// Gives the manager what has arrived.
     pub(super) fn feed(&mut self, manager: &mut Manager) -> ehca_driver::Result<()> {
         for port in 1..=self.qp1s.len() {
-            for (completion, bytes) in self.qp1s[port - 1].0.receive()? {
+            for Incoming {
+                completion,
+                header,
+                bytes,
+            } in self.qp1s[port - 1].0.receive()?
+            {
                 let from = Route {
                     port: port as u8,
                     lid: completion.source_lid,
+                    gid: (self.address).map(|own| ethernet::way_back(&header, own).destination),
                     qp: completion.source_qp,
                     pkey_index: completion.pkey_index,
                 };
@@ -66,8 +77,8 @@ impl Link {
             }
         }
         if let Some((queue, _)) = &mut self.ipoib {
-            for (completion, packet) in queue.receive()? {
-                manager.receive_ipoib(self, completion.source_lid, &packet);
+            for packet in queue.receive()? {
+                manager.receive_ipoib(self, packet.completion.source_lid, &packet.bytes);
             }
         }
         Ok(())
@@ -115,6 +126,10 @@ impl Host for Link {
         self.adapter.limits.node_guid.get()
     }
 
+    fn communication_tag(&self) -> Option<u8> {
+        self.address.map(|_| (self.guid() >> 8) as u8)
+    }
+
     fn port(&mut self, number: u8) -> cm::Result<Port> {
         let block = self.adapter.driver.query_port(number).map_err(|_| LOST)?;
         let port = Port {
@@ -123,16 +138,16 @@ impl Host for Link {
             lid: block.lid.get() as u16,
             manager_lid: block.sm_lid.get() as u16,
             pkeys: block.pkey_entries.map(|pkey| pkey.get()),
+            ethernet_mtu: self.address.map(|_| block.max_mtu.get() as u8),
         };
         self.qp1(number)?.1 = port;
         Ok(port)
     }
 
     fn send(&mut self, to: Route, datagram: &Mad) {
-        let address = self
-            .adapter
-            .driver
-            .create_address(to.port, &Path::to(to.lid));
+        let path = Path::to(to.lid);
+        let path = to.gid.map_or(path, |gid| path.global(gid));
+        let address = self.adapter.driver.create_address(to.port, &path);
         if let Ok((queue, _)) = self.qp1(to.port) {
             let (qp, pkey_index, bytes) = (to.qp, to.pkey_index, datagram.as_bytes().into());
             log_loss(address.and_then(|address| {
@@ -154,6 +169,7 @@ impl Host for Link {
             Some(Farewell {
                 slid: port.lid,
                 dlid: to.lid,
+                gids: to.gid.map(|gid| [port.gid, gid]),
                 pkey,
                 datagram: datagram.as_bytes().into(),
             })
@@ -165,6 +181,18 @@ impl Host for Link {
     fn is_local(&self, mut address: SocketAddr) -> bool {
         address.set_port(0);
         UdpSocket::bind(address).is_ok()
+    }
+
+    /// Connecting a UDP socket looks the route up, and sends nothing.
+    fn has_route(&self, from: IpAddr, mut to: SocketAddr) -> bool {
+        let mut from = SocketAddr::from((from, 0));
+        if let SocketAddr::V6(from) = &mut from {
+            from.set_scope_id(ethernet::interface_index());
+        }
+        to.set_ip(to.ip().to_canonical());
+        to.set_port(ROCE_PORT);
+        // A program in another network namespace than its server's cannot tell.
+        UdpSocket::bind(from).map_or(true, |socket| socket.connect(to).is_ok())
     }
 
     fn may_bind_low_ports(&self) -> bool {

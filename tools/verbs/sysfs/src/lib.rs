@@ -56,7 +56,7 @@ pub fn covers(path: &[u8]) -> bool {
 }
 
 /// The files whose text is the same for every adapter.
-fn constant_attributes() -> Vec<(String, String)> {
+fn constant_attributes(interface: Option<&str>) -> Vec<(String, String)> {
     let device = |name: &str, text: &str| (format!("{DEVICE_PATH}/{name}"), text.to_owned());
     let mut all = vec![
         device("node_type", "1: CA"),
@@ -72,30 +72,41 @@ fn constant_attributes() -> Vec<(String, String)> {
         ("/sys/class/infiniband_verbs/abi_version".into(), "6".into()),
         ("/sys/class/misc/rdma_cm/abi_version".into(), "4".into()),
     ];
-    for port in PORTS {
-        let mut add = |name, text| all.push(device(&format!("ports/{port}/{name}"), text));
-        add("link_layer", "InfiniBand");
-        add("gid_attrs/types/0", "IB/RoCE v1");
+    let mut add = |port, name: &str, text| all.push(device(&format!("ports/{port}/{name}"), text));
+    if let Some(interface) = interface {
+        add(1, "link_layer", "Ethernet");
+        for index in 0..=1 {
+            add(1, &format!("gid_attrs/types/{index}"), "RoCE v2");
+            add(1, &format!("gid_attrs/ndevs/{index}"), interface);
+        }
+    } else {
+        for port in PORTS {
+            add(port, "link_layer", "InfiniBand");
+            add(port, "gid_attrs/types/0", "IB/RoCE v1");
+        }
     }
     all
 }
 
 /// Makes the tree under `root`. It holds no secret, so a program can read it whichever user it becomes.
 /// `root` must be private to start with, and is opened to others only when the tree is complete.
-pub fn create(root: &Path) -> io::Result<()> {
+/// With an `interface`, the adapter has one port, which speaks RoCE there.
+pub fn create(root: &Path, interface: Option<&str>) -> io::Result<()> {
     let place = |path: &str| -> io::Result<_> {
         let path = root.join(path.trim_start_matches('/'));
         make_directories(root, path.parent().unwrap_or(root))?;
         Ok(path)
     };
-    let constant = constant_attributes().into_iter();
-    let live = live_attributes().map(|attribute| (attribute.to_string(), String::new()));
+    let constant = constant_attributes(interface).into_iter();
+    let live = live_attributes().filter(|attribute| attribute.exists(interface.is_some()));
+    let live = live.map(|attribute| (attribute.to_string(), String::new()));
     for (path, text) in constant.map(|(path, text)| (path, text + "\n")).chain(live) {
         let path = place(&path)?;
         fs::write(&path, text)?;
         fs::set_permissions(path, Permissions::from_mode(0o444))?;
     }
-    let device = |name| format!("{DEVICE_PATH}/device/{name}");
+    let device = |name: &str| format!("{DEVICE_PATH}/device/{name}");
+    let interface = interface.unwrap_or("lo");
     let links = [
         // Programs require character devices that they may read and write.
         (VERBS_NODE.into(), "/dev/null"),
@@ -109,11 +120,22 @@ pub fn create(root: &Path) -> io::Result<()> {
             device("infiniband_verbs/uverbs0"),
             "../../../../infiniband_verbs/uverbs0",
         ),
-        // Tools look here for an IP address that reaches the device, and any local one does.
-        (device("net/lo"), "/sys/class/net/lo"),
+        // Tools look here for an IP address that reaches the device, and for InfiniBand any local one does.
+        (
+            device(&format!("net/{interface}")),
+            &format!("/sys/class/net/{interface}"),
+        ),
     ];
     (links.iter()).try_for_each(|(path, target)| symlink(target, place(path)?))?;
     fs::set_permissions(root, Permissions::from_mode(0o755))
+}
+
+/// The interface that the tree under `root` was made with.
+pub fn interface(root: &Path) -> io::Result<String> {
+    let file = root
+        .join(&DEVICE_PATH[1..])
+        .join("ports/1/gid_attrs/ndevs/1");
+    Ok(fs::read_to_string(file)?.trim_end().into())
 }
 
 /// Unlike `create_dir_all`, this sets the mode whatever the umask is.

@@ -7,6 +7,7 @@ use ehca_mmio::query::{HcaBlock, PortBlock};
 use crate::{DEVICE_PATH, PORTS};
 
 const PKEYS: u8 = 16;
+const SECOND_GID: &str = "gids/1";
 
 /// Where the values come from.
 pub trait Adapter {
@@ -24,7 +25,7 @@ const OF_DEVICE: [(&str, Format<HcaBlock>); 3] = [
     ("hw_rev", |hca| format!("{:#x}", hca.hw_ver.get())),
 ];
 
-const OF_PORT: [(&str, Format<PortBlock>); 9] = [
+const OF_PORT: [(&str, Format<PortBlock>); 10] = [
     ("lid", |port| format!("{:#x}", port.lid.get())),
     ("lid_mask_count", |port| port.lmc.to_string()),
     ("sm_lid", |port| format!("{:#x}", port.sm_lid.get())),
@@ -37,9 +38,8 @@ const OF_PORT: [(&str, Format<PortBlock>); 9] = [
         named(port.phys_pstate.get(), &PHYSICAL_STATES)
     }),
     ("rate", rate),
-    ("gids/0", |port| {
-        groups([port.gid_prefix.to_bytes(), port.guid_entries[0].to_bytes()].as_flattened())
-    }),
+    ("gids/0", |port| gid(port, 0)),
+    (SECOND_GID, |port| gid(port, 1)),
 ];
 
 const STATES: [&str; 5] = ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE"];
@@ -94,6 +94,15 @@ impl fmt::Display for LiveAttribute {
 }
 
 impl LiveAttribute {
+    /// An Ethernet adapter has one port with two GIDs, and any other has two ports with one each.
+    pub(crate) fn exists(&self, is_ethernet: bool) -> bool {
+        match self.0 {
+            Source::Port(2, ..) | Source::Pkey(2, _) if is_ethernet => false,
+            Source::Port(_, SECOND_GID, _) => is_ethernet,
+            Source::Device(..) | Source::Port(..) | Source::Pkey(..) => true,
+        }
+    }
+
     /// Its line of text.
     pub fn read(&self, adapter: &impl Adapter) -> io::Result<String> {
         let text = match self.0 {
@@ -108,6 +117,16 @@ impl LiveAttribute {
         };
         Ok(text + "\n")
     }
+}
+
+fn gid(port: &PortBlock, index: usize) -> String {
+    groups(
+        [
+            port.gid_prefix.to_bytes(),
+            port.guid_entries[index].to_bytes(),
+        ]
+        .as_flattened(),
+    )
 }
 
 /// A GUID or GID, as groups of four hexadecimal digits.

@@ -11,7 +11,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use ehca_sysfs::{DIRECTORY_VARIABLE, IPOIB_VARIABLE, PASS_VARIABLE, ROOT_VARIABLE};
 use tempfile::TempDir;
 
@@ -46,6 +46,9 @@ pub(crate) struct Args {
     /// Answer to this address on the guests' IPoIB network, so that guests can reach RDMA CM listeners
     #[arg(long, value_name = "ADDRESS")]
     ipoib: Option<IpAddr>,
+    /// Give the programs one Ethernet port at this address of the machine, which speaks RoCEv2 to other machines
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "ipoib")]
+    roce: Option<IpAddr>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -55,12 +58,18 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let program = &args.command[0];
     preload::check_program(program)?;
     // Opening a pipe waits for its reader, so signals are held back only afterwards.
-    let plan = ProgramSubnet::plan(args.dir, args.pcap, args.record)?;
+    let plan = ProgramSubnet::plan(args.dir, args.roce, args.pcap, args.record)?;
     let supervisor = Supervisor::new();
     let stage = Stage::new();
     let library = Library::unpack(stage.as_ref())?;
-    let sysfs = make_sysfs(stage.as_ref()).context("cannot make the device's files")?;
     let subnet = plan.start()?;
+    let interface = subnet.status()?.roce.map(|roce| roce.interface);
+    ensure!(
+        interface.is_none() || args.ipoib.is_none(),
+        "the server has --roce, so programs reach no guest and --ipoib has no use"
+    );
+    let sysfs = (make_sysfs(stage.as_ref(), interface.as_deref()))
+        .context("cannot make the device's files")?;
     let packets_before = (args.require_traffic.then(|| subnet.data_packets())).transpose()?;
 
     let mut command = Command::new(program);
@@ -97,12 +106,12 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-fn make_sysfs(stage: Option<&Stage>) -> std::io::Result<TempDir> {
+fn make_sysfs(stage: Option<&Stage>, interface: Option<&str>) -> std::io::Result<TempDir> {
     let place = match stage {
         Some(stage) => stage.path().into(),
         None => std::env::temp_dir().canonicalize()?,
     };
     let root = stage::private_directory("ehca-sysfs.", &place)?;
-    ehca_sysfs::create(root.path())?;
+    ehca_sysfs::create(root.path(), interface)?;
     Ok(root)
 }

@@ -1,11 +1,12 @@
 //! The subnet that the program joins: a private one, or that of a running server.
 
 use std::io::Write;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use ehca_device::vfio_user::{Server, ServerThread, any_socket};
-use ehca_device::{Subnet, control};
+use ehca_device::{Status, Subnet, control};
 use tempfile::TempDir;
 
 use crate::output;
@@ -16,6 +17,7 @@ type Output = Option<Box<dyn Write + Send>>;
 pub(super) enum Plan {
     Join(PathBuf),
     Private {
+        subnet: Subnet,
         /// Both are for the capture and the recording, in that order.
         paths: [Option<PathBuf>; 2],
         files: [Output; 2],
@@ -37,8 +39,12 @@ struct Private {
 impl Plan {
     /// A private server is a thread of the programs' ancestor, which Yama lets reach their memory.
     pub(super) fn start(self) -> anyhow::Result<ProgramSubnet> {
-        let (paths, [pcap, record]) = match self {
-            Self::Private { paths, files } => (paths, files),
+        let (subnet, paths, [pcap, record]) = match self {
+            Self::Private {
+                subnet,
+                paths,
+                files,
+            } => (subnet, paths, files),
             Self::Join(directory) => {
                 control::Client::connect(&directory)?;
                 return Ok(ProgramSubnet {
@@ -47,7 +53,6 @@ impl Plan {
                 });
             }
         };
-        let subnet = Subnet::new();
         if let Some(file) = pcap {
             subnet.capture(file);
         }
@@ -75,6 +80,7 @@ impl Plan {
 impl ProgramSubnet {
     pub(super) fn plan(
         directory: Option<PathBuf>,
+        roce: Option<IpAddr>,
         pcap: Option<PathBuf>,
         record: Option<PathBuf>,
     ) -> anyhow::Result<Plan> {
@@ -83,10 +89,17 @@ impl ProgramSubnet {
                 pcap.is_none() && record.is_none(),
                 "with --dir the packets are the server's: give --pcap and --record to `ehca serve`"
             );
+            ensure!(
+                roce.is_none(),
+                "with --dir the address is the server's: give --roce to `ehca serve`"
+            );
             return Ok(Plan::Join(directory));
         }
+        let subnet = Subnet::new();
+        roce.map(|address| subnet.use_roce(address)).transpose()?;
         let files = output::open([pcap.as_deref(), record.as_deref()])?;
         Ok(Plan::Private {
+            subnet,
             files: files.map(|file| file.map(|file| Box::new(file) as _)),
             paths: [pcap, record],
         })
@@ -97,12 +110,15 @@ impl ProgramSubnet {
         &self.directory
     }
 
-    pub(super) fn data_packets(&self) -> anyhow::Result<u64> {
-        let status = match &self.private {
+    pub(super) fn status(&self) -> anyhow::Result<Status> {
+        Ok(match &self.private {
             Some(private) => private.subnet.status(),
             None => control::Client::connect(&self.directory)?.status()?,
-        };
-        Ok(status.data_packets)
+        })
+    }
+
+    pub(super) fn data_packets(&self) -> anyhow::Result<u64> {
+        Ok(self.status()?.data_packets)
     }
 
     /// Ends a private subnet, and says whether its capture and recording are whole.

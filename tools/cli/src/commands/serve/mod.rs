@@ -6,6 +6,7 @@ use std::ffi::CString;
 use std::fmt::Write as _;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::Write as _;
+use std::net::IpAddr;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -45,6 +46,9 @@ pub(crate) struct Args {
     /// Make BAR2 2 MiB, which fits a hot-plug port's default window. An adapter then has 252 queue pairs
     #[arg(long)]
     small_bar: bool,
+    /// Give host programs one Ethernet port at this address of the machine, which speaks RoCEv2. Guests keep InfiniBand
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "small_bar")]
+    roce: Option<IpAddr>,
     /// Run with no system call filter, which lets `ehca exec --dir` programs move data faster
     #[arg(long)]
     no_seccomp: bool,
@@ -65,6 +69,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     subnet.set_strict(args.strict);
     if args.small_bar {
         subnet.use_small_bar()?;
+    }
+    if let Some(address) = args.roce {
+        subnet.use_roce(address)?;
     }
     let mut server = Server::new(&subnet)?;
     server.set_ids(args.pci_id.unwrap_or_default());
@@ -96,7 +103,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let banner = banner(&std::path::absolute(&args.dir)?, args.adapters.into())?;
     if !args.no_seccomp {
-        seccomp::confine_calls()
+        seccomp::confine_calls(args.roce.is_some())
             .context("cannot filter system calls; --no-seccomp runs without")?;
     }
     // Serving goes on even if nobody reads this.

@@ -38,8 +38,11 @@ const ALLOWED: &[libc::c_long] = &[
     #[cfg(target_arch = "x86_64")] libc::SYS_readlink,
 ];
 
-pub(super) fn confine_calls() -> anyhow::Result<()> {
-    Ok(seccompiler::apply_filter_all_threads(&filter()?)?)
+/// Only a server that speaks RoCE may call `sendmsg`.
+pub(super) fn confine_calls(speaks_roce: bool) -> anyhow::Result<()> {
+    Ok(seccompiler::apply_filter_all_threads(&filter(
+        speaks_roce,
+    )?)?)
 }
 
 /// It binds this thread and those that start later. It does nothing on a kernel without Landlock.
@@ -54,7 +57,7 @@ pub(super) fn confine_removal(directory: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn filter() -> anyhow::Result<BpfProgram> {
+fn filter(speaks_roce: bool) -> anyhow::Result<BpfProgram> {
     let only_if = |argument, comparison, value: i32| {
         let condition =
             SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value as u64)?;
@@ -72,6 +75,7 @@ fn filter() -> anyhow::Result<BpfProgram> {
         ),
         (libc::SYS_tgkill, only_if(0, SeccompCmpOp::Eq, own_pid)?),
     ]);
+    rules.extend(speaks_roce.then(|| (libc::SYS_sendmsg, Vec::new())));
     let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
     let machine = std::env::consts::ARCH.try_into()?;
     let filter = SeccompFilter::new(rules, refuse, SeccompAction::Allow, machine)?;
@@ -93,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_filtered_thread_is_refused_what_the_server_must_not_do() {
-        let (filter, own_pid) = (filter().unwrap(), getpid());
+        let (filter, own_pid) = (filter(true).unwrap(), getpid());
         let attempt = move || {
             seccompiler::apply_filter(&filter).unwrap();
             // SAFETY: the kernel chooses the address.

@@ -73,7 +73,7 @@ impl Connections {
         };
         self.all.insert(id, connection);
         self.by_peer
-            .insert((request.from.lid, request.remote_id), id);
+            .insert((request.from.peer(), request.remote_id), id);
         let state = request
             .path
             .map_or(State::SidrReqReceived, |_| State::ReqReceived);
@@ -120,7 +120,7 @@ impl Connections {
                 return None;
             }
         };
-        let known = self.by_peer.get(&(from.lid, request.remote_id));
+        let known = self.by_peer.get(&(from.peer(), request.remote_id));
         let Some(connection) = known.and_then(|id| self.all.get(id)) else {
             return Some(request);
         };
@@ -174,12 +174,12 @@ impl Connections {
     /// The connection that a peer's message is about. Until the first answer, we lack the peer's ID.
     fn find(&mut self, from: Route, theirs: Ids) -> Option<(u32, &mut Connection)> {
         let id = match theirs.remote.get() {
-            0 => *self.by_peer.get(&(from.lid, theirs.local.get()))?,
+            0 => *self.by_peer.get(&(from.peer(), theirs.local.get()))?,
             id => id,
         };
         let connection = self.all.get_mut(&id)?;
         let is_peer = [0, theirs.local.get()].contains(&connection.ids.remote.get());
-        (is_peer && connection.route.lid == from.lid).then_some((id, connection))
+        (is_peer && connection.route.peer() == from.peer()).then_some((id, connection))
     }
 
     fn on_mra(&mut self, host: &mut impl Host, from: Route, mra: &Mra) {

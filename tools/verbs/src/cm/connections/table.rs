@@ -7,7 +7,7 @@ use ehca_driver::Transport;
 
 use super::connection::{Connection, PATIENCE, State, Terms};
 use crate::cm::event::{Event, EventKind, Parameters};
-use crate::cm::host::{Host, Refusal, Result, Route, require};
+use crate::cm::host::{Host, Peer, Refusal, Result, Route, require};
 use crate::cm::timers::Timers;
 use crate::cm::wire::communication::*;
 use crate::cm::wire::{Mad, PathRecord};
@@ -25,8 +25,8 @@ const MOST_ORPHANS: usize = 8192;
 pub(in crate::cm) struct Connections {
     /// By our communication ID.
     pub(super) all: BTreeMap<u32, Connection>,
-    /// Those that a peer has asked for, by its LID and its communication ID.
-    pub(super) by_peer: BTreeMap<(u16, u32), u32>,
+    /// Those that a peer has asked for, by its port and its communication ID.
+    pub(super) by_peer: BTreeMap<(Peer, u32), u32>,
     pub(super) timers: Timers<u32>,
     /// Oldest first. Some may have been forgotten already.
     orphans: VecDeque<u32>,
@@ -37,9 +37,11 @@ pub(in crate::cm) struct Connections {
 impl Connections {
     /// Random, since a LID passes from one process to the next and a peer may know both.
     pub(super) fn unused_id(&self, host: &mut impl Host) -> u32 {
-        let mut candidates = (host.random()..=u32::MAX).chain(1..);
+        let tag = host.communication_tag();
+        let tagged = |id: u32| tag.map_or(id, |tag| u32::from(tag) << 24 | id & 0xff_ffff);
+        let mut candidates = (host.random()..=u32::MAX).chain(1..).map(tagged);
         (candidates.find(|id| *id != 0 && !self.all.contains_key(id)))
-            .expect("there are fewer than 2^32")
+            .expect("there are fewer than 2^24")
     }
 
     /// Starts a connection along `path`, or for datagrams a search for the service.
@@ -200,7 +202,7 @@ impl Connections {
         {
             self.timers.cancel(id);
             self.by_peer
-                .remove(&(gone.route.lid, gone.ids.remote.get()));
+                .remove(&(gone.route.peer(), gone.ids.remote.get()));
             if gone.bequeathed.is_some() {
                 host.bequeath(id, None);
             }

@@ -81,9 +81,17 @@ impl Manager {
                     port.pkeys[usize::from(port.pkey_index(pkey).unwrap_or(0))],
                 )))
             }
-            _ => host
-                .port(neighbours::PORT)
-                .map(|port| Some((port, port.pkeys[0]))),
+            _ => {
+                let port = host.port(neighbours::PORT)?;
+                let is_own = |own| address.is_wildcard() || own == address.host().to_canonical();
+                match port.address().is_none_or(is_own) {
+                    true => Ok(Some((port, port.pkeys[0]))),
+                    false => Err(Refusal(
+                        libc::ENODEV,
+                        "the address is not the one that --roce gave",
+                    )),
+                }
+            }
         }
     }
 

@@ -47,7 +47,7 @@ impl Manager {
             own.private_data.splice(..0, ip_header(source, destination));
         }
         path.service_id.set(id.destination_service_id());
-        let route = port.route_to(path.dlid.get(), path.pkey.get());
+        let route = port.route_along(&path);
         let connection =
             self.connections
                 .connect(host, (number, id.transport), (route, &path), &own)?;
@@ -62,6 +62,7 @@ impl Manager {
         };
         let (listener, mut child) = match self.find_listener(&port, request) {
             Ok(found) => found,
+            Err(_) if self.is_for_another_program(host, &port, request) => return,
             Err(reason) => return request.refuse(host, reason),
         };
         let State::Listening { room: room @ 1.. } = child.state else {
@@ -99,9 +100,20 @@ impl Manager {
         if path.is_some_and(|path| path.source_gid != port.gid) {
             return Err(reason::INVALID_GID);
         }
+        if let (Some(path), Some(mtu)) = (path, port.ethernet_mtu) {
+            // Or a stranger could aim our queue pair at a third machine.
+            if request.from.gid != Some(path.destination_gid) {
+                return Err(reason::INVALID_GID);
+            } else if path.mtu() > mtu {
+                return Err(reason::INVALID_MTU);
+            }
+        }
         let received_pkey = port.pkeys[usize::from(request.from.pkey_index) % port.pkeys.len()];
         let pkey = path.map_or(received_pkey, |path| path.pkey.get());
-        let destination_gid = path.map(|path| path.destination_gid).unwrap_or_default();
+        let destination_gid = path
+            .map(|path| path.destination_gid)
+            .or(request.from.gid)
+            .unwrap_or_default();
         let ib = |gid, service_id| {
             Address::Ib(IbAddress {
                 gid,

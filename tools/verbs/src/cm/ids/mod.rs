@@ -2,6 +2,7 @@
 
 mod binding;
 mod connecting;
+mod ethernet;
 mod identifier;
 mod manager;
 mod multicast;

@@ -8,7 +8,7 @@ use super::identifier::State;
 use super::manager::Manager;
 use crate::cm::address::Address;
 use crate::cm::event::{Datagram, Detail, Event, EventKind};
-use crate::cm::host::{Host, Port, Result, require};
+use crate::cm::host::{Host, Port, Refusal, Result, require};
 use crate::cm::queries::Purpose;
 use crate::cm::wire::Mad;
 use crate::cm::wire::administration::{FULL_MEMBER, Member, MemberRecord, SEND_ONLY_FULL_MEMBER};
@@ -41,6 +41,9 @@ impl Manager {
             "the id must be bound or resolved",
         )?;
         let port = id.require_port()?;
+        if port.ethernet_mtu.is_some() {
+            return Err(Refusal(libc::EOPNOTSUPP, "a RoCE port has no multicast"));
+        }
         let member = Member {
             mgid: group.mgid(id.space, id.pkey),
             port_gid: port.gid,

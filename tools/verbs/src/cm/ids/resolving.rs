@@ -6,6 +6,7 @@ use std::time::Duration;
 use ehca_driver::Gid;
 use ehca_driver::device::vfio_user::directory::Location;
 
+use super::ethernet;
 use super::identifier::{Id, State};
 use super::manager::Manager;
 use crate::cm::address::{Address, IbAddress};
@@ -42,7 +43,7 @@ impl Id {
     }
 
     /// Chooses the source address, and keeps its port.
-    fn set_source(&mut self, mut address: SocketAddr) {
+    pub(super) fn set_source(&mut self, mut address: SocketAddr) {
         address.set_port(self.source.map_or(0, |it| it.port()));
         self.source = Some(Address::Ip(address));
     }
@@ -59,9 +60,11 @@ impl Manager {
         if self.ids.get(number)?.state == State::Idle {
             self.bind(host, number, source.unwrap_or(destination.unspecified()))?;
         }
-        let is_local = match destination {
-            Address::Ip(address) => self.is_local(host, address),
-            Address::Ib(_) => destination.is_wildcard(),
+        let own_address = host.port(neighbours::PORT)?.address();
+        let is_local = match (destination, own_address) {
+            (Address::Ip(address), Some(own)) => ethernet::is_here(own, address.ip()),
+            (Address::Ip(address), None) => self.is_local(host, address),
+            (Address::Ib(_), _) => destination.is_wildcard(),
         };
         let id = self.ids.get(number)?;
         id.require(State::Bound, "the id is in use already")?;
@@ -77,6 +80,9 @@ impl Manager {
         (id.destination, id.seeks_listener) = (Some(destination), is_local);
 
         let gid = match (source, destination) {
+            (_, Address::Ip(target)) if !is_local && let Some(own) = own_address => {
+                return self.resolve_over_ip(host, number, own, target);
+            }
             (_, Address::Ip(target)) if !is_local && !target.ip().is_multicast() => {
                 id.set_source((self.neighbours.source_for(target.ip(), host.guid()), 0).into());
                 let patience = patience.max(LEAST_PATIENCE);
@@ -151,6 +157,9 @@ impl Manager {
         let id = self.ids.get(number)?;
         id.require(State::AddressResolved, "the address must be resolved first")?;
         let port = id.require_port()?;
+        if let Some(mtu) = port.ethernet_mtu {
+            return self.route_over_ip(number, &port, mtu);
+        }
         // A listener may leave at any moment, and one switch gives every port of this machine the
         // same path. So we ask for the way to our own port, and point it at the listener afterwards.
         let gids = [

@@ -74,6 +74,24 @@ impl PathRecord {
         }
     }
 
+    /// The path to an IP address, which no administrator knows. See Linux's `cma_resolve_iboe_route`.
+    pub(crate) fn over_ip(gids: [Gid; 2], pkey: u16, mtu: u8, traffic_class: u8) -> Self {
+        const PERMISSIVE_LID: u16 = 0xffff;
+        const RATE_20_GBPS: u8 = 6;
+        // It gives an ACK timeout of 0.27 s.
+        const LIFETIME: u8 = 15;
+        Self {
+            source_gid: gids[0],
+            destination_gid: gids[1],
+            slid: PERMISSIVE_LID.into(),
+            dlid: PERMISSIVE_LID.into(),
+            flow: u32::from(crate::ethernet::HOP_LIMIT).into(),
+            traffic_class,
+            pkey: pkey.into(),
+            ..Self::with_limits(mtu, RATE_20_GBPS, LIFETIME)
+        }
+    }
+
     /// Asks for one path, with the components of Linux's `cma_query_ib_route`.
     pub(crate) fn query(gids: [Gid; 2], pkey: u16, service_id: u64, type_of_service: u8) -> Mad {
         const SERVICE_ID_AND_GIDS: u64 = 0xf;

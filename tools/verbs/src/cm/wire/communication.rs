@@ -20,6 +20,7 @@ pub(crate) mod reason {
     pub(crate) const INVALID_TRANSPORT: u16 = 9;
     pub(crate) const STALE_CONNECTION: u16 = 10;
     pub(crate) const INVALID_GID: u16 = 12;
+    pub(crate) const INVALID_MTU: u16 = 26;
     pub(crate) const CONSUMER: u16 = 28;
 }
 

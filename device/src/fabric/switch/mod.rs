@@ -1,10 +1,13 @@
 //! From a destination LID to an adapter, a multicast group or the subnet administrator.
 
+mod routing;
+
 use std::collections::BTreeMap;
 
 use ehca_qp::{Burst, Header, Packet, Service, Span};
 
 use super::adapters::{Adapters, QpId};
+use super::ethernet::Ethernet;
 use super::manager::{ForwardingTable, MANAGER_LID, PortId};
 use crate::admin::{self, Administrator};
 use crate::hca::{Delivery, Hca, MULTICAST_LIDS, Unreadable};
@@ -93,9 +96,10 @@ pub(super) struct Switch {
     pub(super) stops: BTreeMap<usize, Stop>,
     /// The answers of the administrator and of the adapters' agents, until the link takes them.
     pub(super) replies: Vec<(Packet, Mad)>,
-    /// Packets that have reached an adapter, apart from those for its QP1.
+    /// Packets that have reached an adapter or left for the network, apart from those for a QP1.
     pub(super) data_packets: u64,
     pub(super) staging: Staging,
+    pub(super) ethernet: Option<Box<Ethernet>>,
 }
 
 impl Switch {
@@ -135,6 +139,10 @@ impl Switch {
             }
             None if MULTICAST_LIDS.contains(&dlid) => {
                 return self.one_by_one(transit, Self::replicate);
+            }
+            // Only an Ethernet port sends from LID 0, so no guest reaches the network.
+            None if (dlid, transit.header.slid) == (0, 0) && self.ethernet.is_some() => {
+                return self.deliver_by_gid(transit);
             }
             None => self.lose(transit, "no port has that LID"),
         }
@@ -212,14 +220,23 @@ impl Switch {
 
     /// A copy of the payload of the first burst.
     pub(super) fn read_payload(&mut self, transit: &Transit) -> Result<Vec<u8>, Unreachable> {
+        Ok(self.borrow_payload(transit, &mut Vec::new())?.into())
+    }
+
+    /// The payload of the first burst, which is read into `room` if it is in its sender's memory.
+    fn borrow_payload<'a>(
+        &mut self,
+        transit: &Transit<'a>,
+        room: &'a mut Vec<u8>,
+    ) -> Result<&'a [u8], Unreachable> {
         let payload = transit.bursts[0].payload;
+        let length = payload.length as usize;
         match transit.data {
-            Data::Bytes(bytes) => {
-                Ok(bytes[payload.start as usize..][..payload.length as usize].into())
-            }
+            Data::Bytes(bytes) => Ok(&bytes[payload.start as usize..][..length]),
             Data::Spans(spans) => {
                 let lender = transit.lender().expect("spans have a sender");
-                self.adapters.enter(lender).memory.gather(spans, payload)
+                *room = self.adapters.enter(lender).memory.gather(spans, payload)?;
+                Ok(room)
             }
         }
     }

@@ -1,0 +1,10 @@
+//! RoCEv2.
+//!
+//! `port` and `transport` use a simulated network and no socket. The other tests make network namespaces of
+//! their own, need the packages in `.ci/roce.packages`, and are ignored.
+
+mod port;
+mod simulation;
+#[path = "../transport/support.rs"]
+mod support;
+mod transport;
