@@ -93,7 +93,8 @@ build_preload() (
     read -ra flags < <(pkg-config --cflags glib-2.0 pixman-1)
     ninja "${headers[@]}" &&
         cc -std=gnu11 -O2 -shared -fPIC -fno-strict-aliasing -fwrapv -Wall -Werror \
-            -D_GNU_SOURCE -DNEED_CPU_H -DCONFIG_TARGET='"ppc64-softmmu-config-target.h"' \
+            -D_GNU_SOURCE -DEHCA_PRELOADED -DNEED_CPU_H \
+            -DCONFIG_TARGET='"ppc64-softmmu-config-target.h"' \
             -DCONFIG_DEVICES='"ppc64-softmmu-config-devices.h"' "${flags[@]}" \
             -iquote . -iquote .. -iquote ../include -iquote ../target/ppc \
             -isystem ../linux-headers -o "$dir/spapr-ehca.so" ../hw/ppc/spapr_ehca*.c || exit

@@ -4,7 +4,8 @@
  * The adapter itself lives in the server, as a PCI function. This device makes
  * it look as it did on pSeries: a node in the device tree, hypercalls (passed
  * to the mailbox in BAR0), register pages at real addresses (BAR2), and XICS
- * interrupts (MSI-X vectors). It interprets none of what it forwards.
+ * interrupts (MSI-X vectors). It interprets none of what it forwards, the
+ * saved state that it migrates included.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -14,6 +15,7 @@
 #include "exec/address-spaces.h"
 #include "hw/irq.h"
 #include "hw/ppc/fdt.h"
+#include "hw/ppc/ppc.h"
 #include "hw/ppc/spapr.h"
 #include "hw/ppc/spapr_vio.h"
 #include "hw/qdev-properties.h"
@@ -24,8 +26,13 @@
 #include "qemu/main-loop.h"
 #include "qemu/module.h"
 #include "qemu/units.h"
+#include "sysemu/runstate.h"
+#include "sysemu/tcg.h"
 #include "ehca.h"
 #include "spapr_ehca_link.h"
+
+/* Its header needs those of the TCG back end, which a preloaded build lacks. */
+void tlb_reset_dirty(CPUState *cpu, ram_addr_t start, ram_addr_t length);
 
 #define TYPE_SPAPR_EHCA "spapr-ehca"
 OBJECT_DECLARE_SIMPLE_TYPE(SpaprEhca, SPAPR_EHCA)
@@ -40,6 +47,9 @@ typedef struct Mailbox {
 
 /* Clear of RAM, below the PCI windows, and mappable with 64 KiB pages. */
 #define FIRST_WINDOW (1ULL << 44)
+
+/* The most that a server takes. */
+#define MAX_STATE_SIZE (512 * MiB)
 
 /* The machine assigns no source between its hot-plug and VIO interrupts. */
 #define FIRST_IRQ (SPAPR_XIRQ_BASE + EHCA_VECTORS)
@@ -62,11 +72,20 @@ struct SpaprEhca {
     char *socket;
     uint64_t quirks;
     EhcaLink link;
-    unsigned index;
+    uint32_t index;
     uint64_t server_handle;
     uint64_t guest_handle;
     MemoryRegion window;
     Vector vectors[EHCA_VECTORS];
+    /* The adapter is stopped while the machine is. */
+    bool is_stopped;
+    /* The machine was reset meanwhile, as it is before a snapshot is loaded. */
+    bool needs_reset;
+    MemoryListener dirty_listener;
+    bool is_logging;
+    /* The server's saved state, while it is being sent or received. */
+    uint32_t state_size;
+    uint8_t *state;
 };
 
 static SpaprEhca *adapters[MAX_ADAPTERS];
@@ -202,6 +221,7 @@ static bool connect_adapter(SpaprEhca *s, Error **errp)
     MemoryRegion *ram = MACHINE(qdev_get_machine())->ram;
     uint64_t magic;
 
+    s->is_logging = false;
     if (!ehca_link_open(&s->link, s->socket, errp) ||
         !read_register(s, EHCA_BAR0_MAGIC, &magic, errp)) {
         return false;
@@ -237,15 +257,189 @@ static bool reset_adapter(SpaprEhca *s, Error **errp)
     return true;
 }
 
-static void spapr_ehca_reset(SpaprVioDevice *vio)
+static void reset_now(SpaprEhca *s)
 {
-    SpaprEhca *s = SPAPR_EHCA(vio);
     Error *err = NULL;
 
+    s->is_stopped = s->needs_reset = false;
     /* The server may have been restarted since the guest last used it. */
     if (!reset_adapter(s, NULL) &&
         !(connect_adapter(s, &err) && reset_adapter(s, &err))) {
         report_loss(s, err);
+    }
+}
+
+static void spapr_ehca_reset(SpaprVioDevice *vio)
+{
+    SpaprEhca *s = SPAPR_EHCA(vio);
+
+    /* Its peers would lose their connections before a snapshot had loaded. */
+    if (s->is_stopped) {
+        s->needs_reset = true;
+    } else {
+        reset_now(s);
+    }
+}
+
+static void follow_machine(void *opaque, bool running, RunState run_state)
+{
+    SpaprEhca *s = opaque;
+    EhcaState state = running ? EHCA_RUNNING : EHCA_STOP;
+    Error *err = NULL;
+
+    if (s->needs_reset) {
+        reset_now(s);
+    }
+    s->is_stopped = !running;
+    if (ehca_link_is_open(&s->link) &&
+        !ehca_link_set_state(&s->link, state, &err)) {
+        report_loss(s, err);
+    }
+    /* The last interrupts must be in XICS before that is saved. */
+    for (int i = 0; i < EHCA_VECTORS; i++) {
+        raise_interrupt(&s->vectors[i]);
+    }
+}
+
+static int fetch_state(void *opaque)
+{
+    SpaprEhca *s = opaque;
+    g_autoptr(GByteArray) state = g_byte_array_new();
+    Error *err = NULL;
+
+    follow_machine(s, false, RUN_STATE_SAVE_VM);
+    if (!ehca_link_save(&s->link, state, &err)) {
+        report_loss(s, err);
+        return -EIO;
+    }
+    s->state_size = state->len;
+    s->state = g_byte_array_free(g_steal_pointer(&state), false);
+    return 0;
+}
+
+static bool has_sane_size(void *opaque, int version)
+{
+    SpaprEhca *s = opaque;
+
+    return s->state_size <= MAX_STATE_SIZE;
+}
+
+static int drop_state(void *opaque)
+{
+    SpaprEhca *s = opaque;
+
+    g_clear_pointer(&s->state, g_free);
+    return 0;
+}
+
+/*
+ * Under TCG, QEMU 7.2 does not migrate the decrementer, and the guest's timers
+ * stop. An early interrupt makes the guest program it again.
+ */
+static void restart_decrementers(void)
+{
+    CPUState *cpu;
+
+    if (tcg_enabled()) {
+        CPU_FOREACH(cpu) {
+            /* The offset of PowerPCCPU.env depends on how QEMU was configured. */
+            cpu_ppc_store_decr(cpu->env_ptr, 1000);
+        }
+    }
+}
+
+static int restore_state(void *opaque, int version)
+{
+    SpaprEhca *s = opaque;
+    g_autofree uint8_t *state = g_steal_pointer(&s->state);
+    Error *err = NULL;
+
+    /* A snapshot also brings back an adapter whose server was restarted. */
+    if (!ehca_link_set_state(&s->link, EHCA_STOP, NULL)) {
+        reset_now(s);
+    }
+    s->is_stopped = true;
+    s->needs_reset = false;
+    if (!ehca_link_restore(&s->link, state, s->state_size, &err) ||
+        !read_register(s, EHCA_BAR0_ADAPTER_HANDLE, &s->server_handle, &err)) {
+        error_reportf_err(err, TYPE_SPAPR_EHCA ": cannot restore the adapter at "
+                          "%s; the server's log says why: ", s->socket);
+        return -EINVAL;
+    }
+    restart_decrementers();
+    return 0;
+}
+
+static void set_logging(MemoryListener *listener, bool on)
+{
+    SpaprEhca *s = container_of(listener, SpaprEhca, dirty_listener);
+    Error *err = NULL;
+
+    s->is_logging = on && ehca_link_is_open(&s->link);
+    if (ehca_link_is_open(&s->link) && !ehca_link_log(&s->link, on, &err)) {
+        report_loss(s, err);
+    }
+}
+
+static void start_logging(MemoryListener *listener)
+{
+    set_logging(listener, true);
+}
+
+static void stop_logging(MemoryListener *listener)
+{
+    set_logging(listener, false);
+}
+
+/* The server writes guest memory behind QEMU's back. */
+static void mark_dirty_pages(MemoryListener *listener)
+{
+    SpaprEhca *s = container_of(listener, SpaprEhca, dirty_listener);
+    MemoryRegion *ram = MACHINE(qdev_get_machine())->ram;
+    uint64_t size = memory_region_size(ram);
+    EhcaDirtyPages pages;
+    Error *err = NULL;
+
+    if (!global_dirty_tracking || !ehca_link_is_open(&s->link)) {
+        return;
+    }
+    if (!s->is_logging) {
+        /* This connection is younger than the migration. */
+        start_logging(listener);
+        memory_region_set_dirty(ram, 0, size);
+        return;
+    }
+    for (uint64_t base = 0; base < size; base += EHCA_LINK_LOG_SPAN) {
+        if (!ehca_link_take_log(&s->link, base, &pages, &err)) {
+            report_loss(s, err);
+            return;
+        }
+        for (int i = 0; i < ARRAY_SIZE(pages.bits); i++) {
+            for (uint64_t bits = pages.bits[i]; bits; bits &= bits - 1) {
+                hwaddr page = base + (64 * i + ctz64(bits)) * EHCA_LINK_LOG_PAGE;
+
+                if (page < size) {
+                    memory_region_set_dirty(ram, page, EHCA_LINK_LOG_PAGE);
+                }
+            }
+        }
+    }
+}
+
+/*
+ * Under TCG, QEMU 7.2 leaves a page writable in the TLB when migration clears
+ * its dirty bit, and then misses the guest's next stores to it.
+ */
+static void trap_next_stores(MemoryListener *listener)
+{
+    MemoryRegion *ram = MACHINE(qdev_get_machine())->ram;
+    CPUState *cpu;
+
+    if (tcg_enabled()) {
+        CPU_FOREACH(cpu) {
+            tlb_reset_dirty(cpu, (uintptr_t)memory_region_get_ram_ptr(ram),
+                            memory_region_size(ram));
+        }
     }
 }
 
@@ -331,6 +525,15 @@ static void spapr_ehca_realize(SpaprVioDevice *vio, Error **errp)
     memory_region_init_io(&s->window, OBJECT(s), &window_ops, s,
                           TYPE_SPAPR_EHCA, EHCA_PCI_BAR2_SIZE);
     memory_region_add_subregion(get_system_memory(), window_base(s), &s->window);
+    s->dirty_listener = (MemoryListener) {
+        .name = TYPE_SPAPR_EHCA,
+        .log_global_start = start_logging,
+        .log_global_stop = stop_logging,
+        .log_sync_global = mark_dirty_pages,
+        .log_global_after_sync = trap_next_stores,
+    };
+    memory_listener_register(&s->dirty_listener, &address_space_memory);
+    qemu_add_vm_change_state_handler(follow_machine, s);
     if (s->index == 0) {
         for (int i = 0; i < ARRAY_SIZE(ehca_hypercalls); i++) {
             spapr_register_hypercall(ehca_hypercalls[i], forward_hypercall);
@@ -363,10 +566,21 @@ static Property spapr_ehca_properties[] = {
     DEFINE_PROP_END_OF_LIST(),
 };
 
-/* The adapter's state is in the server, whose DMA also evades dirty tracking. */
 static const VMStateDescription spapr_ehca_vmstate = {
     .name = TYPE_SPAPR_EHCA,
-    .unmigratable = 1,
+    .version_id = 1,
+    .minimum_version_id = 1,
+    .pre_save = fetch_state,
+    .post_save = drop_state,
+    .post_load = restore_state,
+    .fields = (VMStateField[]) {
+        VMSTATE_UINT32_EQUAL(index, SpaprEhca, "list the adapters in the same order"),
+        VMSTATE_UINT64(guest_handle, SpaprEhca),
+        VMSTATE_UINT32(state_size, SpaprEhca),
+        VMSTATE_VALIDATE("the adapter's state is too large", has_sane_size),
+        VMSTATE_VBUFFER_ALLOC_UINT32(state, SpaprEhca, 0, NULL, state_size),
+        VMSTATE_END_OF_LIST()
+    },
 };
 
 static void spapr_ehca_class_init(ObjectClass *klass, void *data)
@@ -394,6 +608,10 @@ static const TypeInfo spapr_ehca_info = {
 
 static void spapr_ehca_register_types(void)
 {
+#ifdef EHCA_PRELOADED
+    /* No other program can load us, such as the shell of an exec: migration. */
+    unsetenv("LD_PRELOAD");
+#endif
     type_register_static(&spapr_ehca_info);
 }
 

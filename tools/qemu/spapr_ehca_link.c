@@ -17,6 +17,18 @@ enum {
     COMMAND_REGION_READ = 9,
     COMMAND_REGION_WRITE = 10,
     COMMAND_DEVICE_RESET = 13,
+    COMMAND_DEVICE_FEATURE = 16,
+    COMMAND_MIG_DATA_READ = 17,
+    COMMAND_MIG_DATA_WRITE = 18,
+};
+
+enum {
+    FEATURE_DEVICE_STATE = 2,
+    FEATURE_LOGGING_START = 6,
+    FEATURE_LOGGING_STOP = 7,
+    FEATURE_LOGGING_REPORT = 8,
+    FEATURE_GET = 1 << 16,
+    FEATURE_SET = 1 << 17,
 };
 
 enum {
@@ -56,11 +68,25 @@ typedef struct Version {
     char capabilities[sizeof("{\"capabilities\":{}}")];
 } Version;
 
+typedef struct Piece {
+    uint32_t argsz;
+    uint32_t size;
+    uint8_t data[EHCA_LINK_PIECE];
+} Piece;
+
+typedef struct Report {
+    uint32_t argsz, flags;
+    uint64_t address, length, page_size;
+    EhcaDirtyPages pages;
+} Report;
+
 typedef struct Reply {
     size_t size;
     union {
         Access access;
         Version version;
+        Piece piece;
+        Report report;
         uint8_t bytes[4096];
     };
 } Reply;
@@ -157,7 +183,7 @@ static bool request(EhcaLink *link, uint16_t command, const void *body,
 {
     struct {
         Header header;
-        uint8_t body[sizeof(Access)];
+        uint8_t body[sizeof(Piece)];
     } out = {
         .header.id = ++link->message_id,
         .header.command = command,
@@ -263,4 +289,96 @@ bool ehca_link_write(EhcaLink *link, EhcaRegion region, uint64_t offset,
     memcpy(access.data, data, count);
     return request(link, COMMAND_REGION_WRITE, &access,
                    offsetof(Access, data) + count, NO_FD, NULL, errp);
+}
+
+bool ehca_link_set_state(EhcaLink *link, EhcaState state, Error **errp)
+{
+    const struct {
+        uint32_t argsz, flags, state, data_fd;
+    } set = { sizeof(set), FEATURE_SET | FEATURE_DEVICE_STATE, state, NO_FD };
+    Reply reply;
+
+    return request(link, COMMAND_DEVICE_FEATURE, &set, sizeof(set), NO_FD,
+                   &reply, errp);
+}
+
+bool ehca_link_save(EhcaLink *link, GByteArray *state, Error **errp)
+{
+    const Piece wanted = { sizeof(wanted), sizeof(wanted.data) };
+    Reply reply;
+
+    if (!ehca_link_set_state(link, EHCA_STOP_COPY, errp)) {
+        return false;
+    }
+    do {
+        if (!request(link, COMMAND_MIG_DATA_READ, &wanted,
+                     offsetof(Piece, data), NO_FD, &reply, errp)) {
+            return false;
+        }
+        if (reply.size < offsetof(Piece, data) ||
+            reply.size - offsetof(Piece, data) != reply.piece.size ||
+            reply.piece.size > MIN(wanted.size, INT32_MAX - state->len)) {
+            return fail(link, "a piece of state has the wrong size", errp);
+        }
+        g_byte_array_append(state, reply.piece.data, reply.piece.size);
+    } while (reply.piece.size == wanted.size);
+    return ehca_link_set_state(link, EHCA_STOP, errp);
+}
+
+bool ehca_link_restore(EhcaLink *link, const uint8_t *state, size_t size,
+                       Error **errp)
+{
+    Piece piece = { sizeof(piece) };
+    Reply reply;
+
+    if (!ehca_link_set_state(link, EHCA_RESUMING, errp)) {
+        return false;
+    }
+    for (size_t done = 0; done < size; done += piece.size) {
+        piece.size = MIN(size - done, sizeof(piece.data));
+        memcpy(piece.data, state + done, piece.size);
+        if (!request(link, COMMAND_MIG_DATA_WRITE, &piece,
+                     offsetof(Piece, data) + piece.size, NO_FD, &reply, errp)) {
+            return false;
+        }
+    }
+    return ehca_link_set_state(link, EHCA_STOP, errp);
+}
+
+bool ehca_link_log(EhcaLink *link, bool on, Error **errp)
+{
+    /* With no ranges, all writes are logged. */
+    const struct {
+        uint32_t argsz, flags;
+        uint64_t page_size;
+        uint32_t ranges, reserved;
+    } set = {
+        sizeof(set),
+        FEATURE_SET | (on ? FEATURE_LOGGING_START : FEATURE_LOGGING_STOP),
+        EHCA_LINK_LOG_PAGE,
+    };
+    Reply reply;
+
+    return request(link, COMMAND_DEVICE_FEATURE, &set, sizeof(set), NO_FD,
+                   &reply, errp);
+}
+
+bool ehca_link_take_log(EhcaLink *link, uint64_t address, EhcaDirtyPages *pages,
+                        Error **errp)
+{
+    const Report get = {
+        sizeof(get), FEATURE_GET | FEATURE_LOGGING_REPORT,
+        address, EHCA_LINK_LOG_SPAN, EHCA_LINK_LOG_PAGE,
+    };
+    Reply reply;
+
+    if (!request(link, COMMAND_DEVICE_FEATURE, &get, offsetof(Report, pages),
+                 NO_FD, &reply, errp)) {
+        return false;
+    }
+    if (reply.size != sizeof(Report)) {
+        return fail(link, "a dirty bitmap has the wrong size", errp);
+    }
+    *pages = reply.report.pages;
+    return true;
 }

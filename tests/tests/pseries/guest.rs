@@ -50,6 +50,16 @@ impl Guest {
         kernel: &Path,
         initramfs: &[u8],
     ) -> Self {
+        Self::launch_with(name, command, (kernel, initramfs), &[])
+    }
+
+    /// The same, with more arguments for QEMU.
+    pub(crate) fn launch_with(
+        name: &str,
+        command: &mut Command,
+        (kernel, initramfs): (&Path, &[u8]),
+        options: &[&str],
+    ) -> Self {
         let mut file = NamedTempFile::new().unwrap();
         file.write_all(initramfs).unwrap();
         command
@@ -64,7 +74,9 @@ impl Guest {
             .arg("--kernel")
             .arg(kernel)
             .arg("--initrd")
-            .arg(file.path());
+            .arg(file.path())
+            .arg("--")
+            .args(options);
         let console = Process::start(command);
         Self {
             name: name.into(),
@@ -205,6 +217,11 @@ impl Guest {
         };
         let trouble: Vec<_> = self.read_log().lines().filter(troubled).collect();
         assert!(trouble.is_empty(), "{trouble:#?}");
+    }
+
+    /// Waits until QEMU has gone, which it has been told to.
+    pub(crate) fn expect_exit(&mut self) {
+        self.console.expect_success();
     }
 
     pub(crate) fn power_off(&mut self) {

@@ -110,7 +110,7 @@ impl Drop for Process {
     }
 }
 
-/// An `ehca serve` with two adapters.
+/// An `ehca serve` with two adapters, unless its options name a number.
 pub(crate) struct Subnet {
     pub(crate) server: Process,
     dir: TempDir,
@@ -182,7 +182,11 @@ impl Subnet {
 fn start_server(dir: &Path, options: &[&str]) -> Process {
     let mut server = Process::start(
         ehca("serve")
-            .args(["--adapters", "2"])
+            .args(if options.contains(&"--adapters") {
+                &[][..]
+            } else {
+                &["--adapters", "2"]
+            })
             .args(options)
             .arg("--dir")
             .arg(dir),

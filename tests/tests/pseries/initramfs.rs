@@ -33,7 +33,8 @@ pub(crate) static WITH_VERBS: LazyLock<Vec<u8>> = LazyLock::new(|| {
         .and_then(|prefix| fs::canonicalize(prefix).ok())
         .expect("set EHCA_PSERIES_VERBS to a folder with libehca; see docs/pseries.md");
     let mut files = vec![("init", INIT.clone())];
-    files.extend(["rdma", "corners"].map(|name| (name, compile_with_verbs(name, &prefix))));
+    files
+        .extend(["rdma", "corners", "rally"].map(|name| (name, compile_with_verbs(name, &prefix))));
     files.extend(LIBIBVERBS_EXAMPLES.map(|name| {
         let path = prefix.join("bin").join(name);
         (

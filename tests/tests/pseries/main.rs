@@ -8,6 +8,8 @@ mod errors;
 mod guest;
 mod host;
 mod initramfs;
+mod migration;
+mod monitor;
 mod qtest;
 mod recording;
 mod traffic;

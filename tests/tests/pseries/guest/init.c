@@ -29,7 +29,7 @@ static void cat(char **args)
 /* put FILE WORD */
 static void put(char **args)
 {
-	must(dprintf(open(args[0], O_WRONLY), "%s\n", args[1]) > 0);
+	must(dprintf(open(args[0], O_WRONLY | O_CREAT, 0644), "%s\n", args[1]) > 0);
 }
 
 /* Prints what the kernel has logged since the last time. */

@@ -84,14 +84,14 @@ void tcp_receive(char **args)
 	printf("%lu bytes, checksum %016lx\n", total, sum);
 }
 
-/* tcp-send ADDRESS MIB: prints the same for the stream that it sends. */
+/* tcp-send ADDRESS MIB: prints the same for the stream that it sends. It ends early once /stop exists. */
 void tcp_send(char **args)
 {
 	static uint64_t chunk[CHUNK / 8];
 	int stream = tcp_connect(args[0]);
 	uint64_t total = 0, sum = 0, state = getpid();
 
-	for (; total < atol(args[1]) << 20; total += CHUNK) {
+	for (; total < atol(args[1]) << 20 && access("/stop", F_OK) != 0; total += CHUNK) {
 		fill(chunk, CHUNK, &state);
 		sum = checksum(sum, chunk, CHUNK);
 		must(send(stream, chunk, CHUNK, 0) == CHUNK);

@@ -1,8 +1,6 @@
 //! A pseries machine with no guest, driven through QEMU's qtest protocol.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
@@ -11,6 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::host::{Process, QEMU, eventually};
+use crate::monitor::Monitor;
 
 pub(super) const SHARED_MEMORY: [&str; 4] = [
     "-object",
@@ -71,17 +70,22 @@ pub(super) fn device(dir: &Path) -> Value {
 
 pub(super) struct Machine {
     qtest: Process,
-    monitor: BufReader<UnixStream>,
-    dir: TempDir,
+    pub(super) monitor: Monitor,
+    pub(super) dir: TempDir,
 }
 
 impl Machine {
     pub(super) fn start(device: &Value) -> Self {
+        Self::start_with(device, &[])
+    }
+
+    pub(super) fn start_with(device: &Value, options: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("firmware"), firmware()).unwrap();
         let mut qtest = Process::start(
             qemu(device)
                 .args(SHARED_MEMORY)
+                .args(options)
                 .args([
                     "-bios",
                     "./firmware",
@@ -95,42 +99,16 @@ impl Machine {
         );
         qtest.write_line("endianness");
         assert_eq!(qtest.read_line(), "OK big");
-        let monitor = BufReader::new(UnixStream::connect(dir.path().join("monitor")).unwrap());
-        let mut machine = Self {
+        let monitor = Monitor::connect(&dir.path().join("monitor"));
+        Self {
             qtest,
             monitor,
             dir,
-        };
-        machine.monitor("qmp_capabilities", json!({}));
-        machine
-    }
-
-    fn monitor_message(&mut self, wanted: impl Fn(&Value) -> bool) -> Value {
-        let lines = (&mut self.monitor).lines();
-        lines
-            .map(|line| serde_json::from_str(&line.unwrap()).unwrap())
-            .find(wanted)
-            .unwrap()
-    }
-
-    pub(super) fn monitor(&mut self, command: &str, arguments: Value) -> Value {
-        let request = json!({ "execute": command, "arguments": arguments, "id": 1 });
-        writeln!(self.monitor.get_mut(), "{request}").unwrap();
-        self.monitor_message(|message| message["id"] == 1)
-    }
-
-    pub(super) fn reset(&mut self) {
-        writeln!(
-            self.monitor.get_mut(),
-            "{}",
-            json!({ "execute": "system_reset" })
-        )
-        .unwrap();
-        self.monitor_message(|message| message["event"] == "RESET");
+        }
     }
 
     pub(super) fn device_tree(&mut self) -> Vec<u8> {
-        self.monitor("dumpdtb", json!({ "filename": "tree" }));
+        self.monitor.run("dumpdtb", json!({ "filename": "tree" }));
         fs::read(self.dir.path().join("tree")).unwrap()
     }
 

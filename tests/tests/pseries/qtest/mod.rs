@@ -2,6 +2,7 @@
 
 mod firmware_calls;
 mod machine;
+mod snapshots;
 
 use ehca_mmio::completion::{Cqe, Status, VALID};
 use ehca_mmio::cqtemm::cqx_n1;
@@ -78,20 +79,16 @@ fn a_doorbell_brings_a_completion_and_an_interrupt() {
 
 #[test]
 #[ignore = "needs QEMU with the spapr-ehca device"]
-fn a_reset_frees_everything_and_migration_is_refused() {
+fn a_reset_frees_everything() {
     let subnet = Subnet::serve(&[]);
     let mut adapter = Adapter::of(Machine::start(&device(subnet.dir())));
     let before = adapter.loopback();
     assert_eq!(subnet.resources(0), [1, 1, 2, 1]);
 
-    let answer = adapter
-        .machine
-        .monitor("migrate", json!({ "uri": "exec:cat >migrated" }));
-    assert_contains(answer["error"]["desc"].as_str().unwrap(), "spapr-ehca");
     let (code, _) = adapter.machine.hypercall(Opcode::H_QUERY_HCA, &[0, BLOCK]);
     assert_eq!(code, ReturnCode::H_ADAPTER_PARM);
 
-    adapter.machine.reset();
+    adapter.machine.monitor.reset();
     assert_eq!(subnet.resources(0), [0; 4]);
     assert_eq!(adapter.loopback().source, before.source);
 }
@@ -110,13 +107,13 @@ fn qemu_outlives_its_server_and_a_reset_finds_the_next() {
     adapter.machine.store(page + qpx_sqa::OFFSET, 1);
     assert_eq!(adapter.machine.load(page + qpedx_phh::OFFSET), u64::MAX);
     assert_eq!(
-        adapter.machine.monitor("query-status", json!({}))["return"]["running"],
+        adapter.machine.monitor.run("query-status", json!({}))["running"],
         true
     );
 
     subnet.serve_again();
     assert_eq!(query(&mut adapter), ReturnCode::H_HARDWARE);
-    adapter.machine.reset();
+    adapter.machine.monitor.reset();
     assert_eq!(query(&mut adapter), ReturnCode::H_SUCCESS);
 }
 
