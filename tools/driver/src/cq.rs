@@ -16,6 +16,7 @@ use crate::error::require;
 use crate::event::Source;
 use crate::firmware::{Outputs, Resource};
 use crate::page::CQ_BLOCKS;
+use crate::roster::{Rewind, Stateful, rewind};
 use crate::{CompletionFlags, Context, Error, Features, Operation, Page, Result, Status, lock};
 
 const ENTRY: usize = size_of::<Cqe>();
@@ -132,6 +133,13 @@ impl Drop for Inner {
     }
 }
 
+impl Stateful for Inner {
+    fn save(self: Arc<Self>) -> Rewind {
+        let cursor = lock(&self.reader).1;
+        rewind(&self, move |queue| lock(&queue.reader).1 = cursor)
+    }
+}
+
 impl Cq {
     pub(crate) fn new(context: &Context, entries: u32, vector: u8) -> Result<Self> {
         let (firmware, events) = (context.firmware(), &context.shared.events);
@@ -148,7 +156,7 @@ impl Cq {
             valid: VALID,
             consumed: 0,
         };
-        Ok(Self(Arc::new(Inner {
+        let inner = Arc::new(Inner {
             resource,
             reader: Mutex::new((ring, cursor)),
             shadow,
@@ -156,7 +164,9 @@ impl Cq {
             token,
             capacity: AtomicU32::new(outputs.r(7) as u32),
             context: context.clone(),
-        })))
+        });
+        inner.resource.set_owner(&inner);
+        Ok(Self(inner))
     }
 
     /// Takes one completion, if there is one. Polling never moves virtual time.

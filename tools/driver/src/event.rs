@@ -107,6 +107,12 @@ pub(crate) struct Events {
     pub(crate) handle: u64,
 }
 
+/// How far the driver had read each ring, and the last token.
+pub(crate) struct EventMarks {
+    taken: Vec<usize>,
+    last_token: u32,
+}
+
 impl Events {
     pub(crate) fn new(firmware: &Arc<Firmware>, entries: u32, vectors: u8) -> Result<Self> {
         require(
@@ -155,6 +161,29 @@ impl Events {
         Ok(ring.resource.handle)
     }
 
+    /// First makes the event queue of every vector, since a later one could not be dropped for a restore.
+    pub(crate) fn save(&self, firmware: &Arc<Firmware>) -> Result<EventMarks> {
+        let vectors = lock(&self.state).events.len() as u8;
+        (0..vectors).try_for_each(|vector| self.queue_of(firmware, vector).map(drop))?;
+        let mut state = lock(&self.state);
+        Ok(EventMarks {
+            taken: state.rings().map(|ring| ring.taken).collect(),
+            last_token: state.last_token,
+        })
+    }
+
+    pub(crate) fn restore(&self, marks: &EventMarks) {
+        let mut state = lock(&self.state);
+        state.last_token = marks.last_token;
+        (state.rings().zip(&marks.taken)).for_each(|(ring, &taken)| ring.taken = taken);
+        if let Some(fd) = &self.interrupt
+            && state.rings().any(|ring| ring.peek().is_some())
+        {
+            // It fails only when the count is full, and then it is readable already.
+            let _ = rustix::io::write(fd, &1_u64.to_ne_bytes());
+        }
+    }
+
     pub(crate) fn interrupt(&self) -> Option<BorrowedFd<'_>> {
         self.interrupt.as_ref().map(AsFd::as_fd)
     }
@@ -193,6 +222,10 @@ impl Events {
 }
 
 impl State {
+    fn rings(&mut self) -> impl Iterator<Item = &mut Ring> {
+        (self.events.iter_mut().flatten()).chain([&mut self.notifications])
+    }
+
     fn next(&mut self) -> Result<Option<Event>> {
         if let Some(entry) = self.notifications.take() {
             if self.notifications.peek().is_none() {

@@ -1,6 +1,6 @@
 //! Hypercalls, the resources that they make, and register pages.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use ehca_device::Bar;
 use ehca_mmio::hypercall::{Opcode, PageSize, QueueType, ReturnCode, rpages_controls};
@@ -9,6 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::dma::{PAGE, Pool, RawDma};
 use crate::error::require;
+use crate::roster::{Roster, Stateful};
 use crate::{Error, Features, Link, Page, Result, lock};
 
 /// A list of page addresses fills at most one page.
@@ -27,7 +28,9 @@ impl Outputs {
 pub(crate) struct Firmware {
     pub(crate) link: Arc<dyn Link>,
     pub(crate) handle: u64,
-    pool: Arc<Pool>,
+    pub(crate) pool: Arc<Pool>,
+    /// Each with its owner, if that has state to save.
+    pub(crate) resources: Roster<Option<Weak<dyn Stateful>>>,
     /// The extensions in use, once they have been chosen.
     pub(crate) features: OnceLock<Features>,
     /// It holds the page lists of queued hypercalls, until a later one has been answered.
@@ -45,6 +48,7 @@ impl Firmware {
             control_block: Mutex::new(pool.allocate(&*link, PAGE)?),
             features: OnceLock::new(),
             mailbox: Mutex::default(),
+            resources: Roster::default(),
             link,
             pool,
         }))
@@ -112,6 +116,7 @@ impl Firmware {
             firmware: Arc::clone(self),
             handle: outputs.r(4),
             force: false,
+            serial: self.resources.enter(None),
         };
         Ok((resource, outputs))
     }
@@ -132,9 +137,22 @@ pub(crate) struct Resource {
     pub(crate) handle: u64,
     /// Free a completion queue even if it has failed.
     pub(crate) force: bool,
+    serial: u64,
 }
 
 impl Resource {
+    /// Lets snapshots find the state of the object that holds it.
+    pub(crate) fn set_owner(&self, owner: &Arc<impl Stateful + 'static>) {
+        let owner: Weak<dyn Stateful> = Arc::downgrade(owner) as _;
+        self.firmware.resources.replace(self.serial, Some(owner));
+    }
+
+    /// Makes it a new resource to snapshots, after a change that they cannot undo.
+    pub(crate) fn renew(&mut self) {
+        self.firmware.resources.leave(self.serial);
+        self.serial = self.firmware.resources.enter(None);
+    }
+
     pub(crate) fn register(
         &self,
         queue: QueueType,
@@ -210,6 +228,7 @@ impl Resource {
 
 impl Drop for Resource {
     fn drop(&mut self) {
+        self.firmware.resources.leave(self.serial);
         let args = [self.handle, self.force.into()];
         if let Err(error) = self.firmware.call(Opcode::H_FREE_RESOURCE, &args) {
             self.firmware.pool.stop_reuse();

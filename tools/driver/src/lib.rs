@@ -11,6 +11,7 @@
 //! | [`FastRegion`], [`Type2Window`] | Keys that work requests grant and peers invalidate | [`Pd::create_fast_region`], [`Pd::create_type_2_window`] |
 //! | [`Qp`], [`Srq`] | Work queues, which take [`Work`] and receives | [`Pd::create_qp`], [`Pd::create_srq`] |
 //! | [`Bench`] | Two connected queue pairs with buffers, on virtual time | [`Bench::new`], [`Bench::builder`] |
+//! | [`Snapshot`] | A subnet and its drivers at one moment, to go back to | [`Bench::save`], [`Snapshot::new`] |
 //!
 //! Every object is `Send + Sync` and keeps alive what it depends on, so they can be dropped in any
 //! order. Posting and polling allocate nothing, except for a bind.
@@ -54,6 +55,8 @@ mod path;
 mod pd;
 mod qp;
 mod region;
+mod roster;
+mod snapshot;
 mod srq;
 mod type_2_window;
 mod wait;
@@ -75,6 +78,7 @@ pub use path::{Address, Gid, GlobalRoute, Path};
 pub use pd::Pd;
 pub use qp::{Capacity, Connection, Endpoint, Modify, Qp, QpAttributes, QpOptions, SendBatch};
 pub use region::{Paging, Region, Remote, Sge};
+pub use snapshot::Snapshot;
 pub use srq::Srq;
 pub use type_2_window::{Grant, Type2Window};
 pub use window::Window;

@@ -236,6 +236,7 @@ impl Region {
         let args = [handle, self.address, self.length as u64, controls];
         (pd.context().firmware()).call(Opcode::H_REREGISTER_PMR, &args)?;
         registration.pd = pd.clone();
+        registration.resource.renew();
         Ok(())
     }
 

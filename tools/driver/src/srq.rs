@@ -36,7 +36,7 @@ impl Srq {
         queues.modify(&Modify::to(QpState::INIT))?;
         queues.enable()?;
         queues.modify(&Modify::to(QpState::RTR))?;
-        Ok(Self(Arc::new(queues)))
+        Ok(Self(queues))
     }
 
     /// Posts one receive.

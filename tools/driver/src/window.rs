@@ -8,6 +8,7 @@ use ehca_mmio::work::{Bind, BindRights, Header};
 use crate::dma::RawDma;
 use crate::firmware::Resource;
 use crate::region::Registration;
+use crate::roster::{Rewind, Stateful, rewind};
 use crate::work_queue::Outstanding;
 use crate::{Operation, Pd, Region, Result, Rights, lock};
 
@@ -23,6 +24,7 @@ pub(crate) struct Bindings {
     pd: Pd,
 }
 
+#[derive(Clone)]
 struct Binding {
     key: u32,
     _region: Option<Arc<Registration>>,
@@ -43,6 +45,15 @@ impl Bindings {
     }
 }
 
+impl Stateful for Bindings {
+    fn save(self: Arc<Self>) -> Rewind {
+        let history = lock(&self.history).clone();
+        rewind(&self, move |window| {
+            *lock(&window.history) = history.clone()
+        })
+    }
+}
+
 impl Window {
     pub(crate) fn new(pd: &Pd) -> Result<Self> {
         let args = [ResourceType::MW.0.into(), pd.number().into()];
@@ -52,11 +63,13 @@ impl Window {
             key: outputs.r(7) as u32,
             _region: None,
         };
-        Ok(Self(Arc::new(Bindings {
+        let bindings = Arc::new(Bindings {
             resource,
             history: Mutex::new(vec![unbound]),
             pd: pd.clone(),
-        })))
+        });
+        bindings.resource.set_owner(&bindings);
+        Ok(Self(bindings))
     }
 
     /// The R_Key of the latest bind that was posted.

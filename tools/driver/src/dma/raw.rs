@@ -10,6 +10,7 @@ use rustix::mm::{Advice, madvise};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::racy;
+use crate::roster::Roster;
 use crate::{Link, lock};
 
 pub(crate) const PAGE: usize = ehca_mmio::PAGE_SIZE as usize;
@@ -80,9 +81,37 @@ struct Block {
     offset: usize,
 }
 
+/// The bytes of a [`RawDma`], as a snapshot reaches them.
+#[derive(Clone)]
+pub(crate) struct Extent {
+    block: Block,
+    length: usize,
+}
+
+impl Extent {
+    pub(crate) fn contents(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.length];
+        // SAFETY: `Pool::allocate` checked the range, and `block` keeps the memory.
+        unsafe { racy::copy(self.start(), bytes.as_mut_ptr(), self.length) };
+        bytes
+    }
+
+    pub(crate) fn set_contents(&self, bytes: &[u8]) {
+        // SAFETY: as above. To the block's holder this is a write by the adapter.
+        unsafe { racy::copy(bytes[..self.length].as_ptr(), self.start(), self.length) }
+    }
+
+    fn start(&self) -> *mut u8 {
+        (self.block.memory.start.as_ptr()).wrapping_add(self.block.offset)
+    }
+}
+
 /// Divides a link's memory into blocks whose sizes are powers of two.
 #[derive(Default)]
-pub(crate) struct Pool(Mutex<PoolState>);
+pub(crate) struct Pool {
+    state: Mutex<PoolState>,
+    pub(crate) in_use: Roster<Extent>,
+}
 
 #[derive(Default)]
 struct PoolState {
@@ -103,13 +132,17 @@ impl Pool {
         let block = if length > LARGEST_POOLED {
             chunk(link, length)?
         } else {
-            lock(&self.0).take(link, block_size(length))?
+            lock(&self.state).take(link, block_size(length))?
         };
         assert!(block.offset + length <= block.memory.length);
         Ok(RawDma {
             // SAFETY: the offset was just checked to lie within the memory.
             start: unsafe { block.memory.start.add(block.offset) },
             length,
+            serial: self.in_use.enter(Extent {
+                block: block.clone(),
+                length,
+            }),
             block,
             pool: Arc::clone(self),
         })
@@ -117,7 +150,7 @@ impl Pool {
 
     /// For when the adapter has refused to let go of something, and may still write to it.
     pub(crate) fn stop_reuse(&self) {
-        lock(&self.0).reuse_is_unsafe = true;
+        lock(&self.state).reuse_is_unsafe = true;
     }
 }
 
@@ -157,6 +190,7 @@ pub(crate) struct RawDma {
     start: NonNull<u8>,
     length: usize,
     block: Block,
+    serial: u64,
     pool: Arc<Pool>,
 }
 
@@ -280,12 +314,13 @@ impl RawDma {
 
 impl Drop for RawDma {
     fn drop(&mut self) {
+        self.pool.in_use.leave(self.serial);
         // Memory that the adapter may still read is not even cleared.
-        if self.length <= LARGEST_POOLED && !lock(&self.pool.0).reuse_is_unsafe {
+        if self.length <= LARGEST_POOLED && !lock(&self.pool.state).reuse_is_unsafe {
             if !self.discard() {
                 self.fill(0);
             }
-            let free = &mut lock(&self.pool.0).free;
+            let free = &mut lock(&self.pool.state).free;
             free[block_size(self.length).ilog2() as usize].push(self.block.clone());
         }
     }

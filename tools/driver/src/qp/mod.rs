@@ -6,8 +6,7 @@ mod post;
 mod queues;
 mod state;
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU8, AtomicU32};
+use std::sync::Arc;
 
 use ehca_device::Transport;
 use ehca_mmio::hypercall::{GetcFunction, Opcode, QpKind, ServiceType};
@@ -122,12 +121,8 @@ pub struct Capacity {
 
 /// A queue pair. Dropping or resetting it withdraws its unpolled completions.
 pub struct Qp {
-    queues: Queues,
+    queues: Arc<Queues>,
     transport: Transport,
-    /// The last state that the driver set or saw, and the Q_Key likewise.
-    state: AtomicU8,
-    qkey: AtomicU32,
-    groups: Mutex<Vec<(Gid, u16)>>,
     send_cq: Cq,
     receive_cq: Cq,
     srq: Option<Srq>,
@@ -146,9 +141,6 @@ impl Qp {
         Ok(Self {
             queues: Queues::new(pd, &request)?,
             transport: options.transport,
-            state: QpState::RESET.0.into(),
-            qkey: 0.into(),
-            groups: Mutex::default(),
             send_cq: send_cq.clone(),
             receive_cq: receive_cq.clone(),
             srq: options.srq.clone(),
@@ -157,7 +149,7 @@ impl Qp {
 
     /// Receives the datagrams of a multicast group. Attaching twice is the same as once.
     pub fn attach(&self, gid: Gid, lid: u16) -> Result<()> {
-        let mut groups = lock(&self.groups);
+        let mut groups = lock(&self.queues.groups);
         if !groups.contains(&(gid, lid)) {
             self.multicast(Opcode::H_ATTACH_MCQP, gid, lid)?;
             groups.push((gid, lid));
@@ -167,7 +159,7 @@ impl Qp {
 
     /// Leaves a multicast group.
     pub fn detach(&self, gid: Gid, lid: u16) -> Result<()> {
-        let mut groups = lock(&self.groups);
+        let mut groups = lock(&self.queues.groups);
         require(
             groups.contains(&(gid, lid)),
             "the queue pair is not attached to that group",
@@ -267,7 +259,7 @@ impl Qp {
 impl Drop for Qp {
     fn drop(&mut self) {
         // If any of this fails so does the free that follows, which reports it.
-        for &(gid, lid) in lock(&self.groups).iter() {
+        for &(gid, lid) in lock(&self.queues.groups).iter() {
             let _ = self.multicast(Opcode::H_DETACH_MCQP, gid, lid);
         }
         // Stop it first: once it is freed, another queue pair may take its number.

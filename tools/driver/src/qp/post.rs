@@ -22,7 +22,7 @@ impl SendBatch<'_> {
         let tail = qp.queues.progress().send_tail.load(Ordering::Acquire);
         let head = self.draft.next.slot;
         let offset = self.draft.offset(queue.distance(tail, head))?;
-        let qkey = qp.qkey.load(Ordering::Relaxed);
+        let qkey = qp.queues.qkey.load(Ordering::Relaxed);
         let outstanding = Outstanding { queue, tail, head };
         work.encode(outstanding, offset, (qp.transport, qp.context()), qkey)?;
         self.draft.advance();
@@ -88,7 +88,7 @@ impl Qp {
     /// Asks the adapter only before refusing, since a fault or a raw hypercall may have moved the state on.
     #[inline]
     fn require_state(&self, allows: fn(QpState) -> bool, rule: &'static str) -> Result<()> {
-        let known = QpState(self.state.load(Ordering::Relaxed));
+        let known = QpState(self.queues.state.load(Ordering::Relaxed));
         require(allows(known) || allows(self.state()?), rule)
     }
 }

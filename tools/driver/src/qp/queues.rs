@@ -1,6 +1,7 @@
 //! What queue pairs and shared receive queues have in common: to the adapter both are queue pairs.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 
 use ehca_mmio::Field;
 use ehca_mmio::control::{QpBlock, QpMask};
@@ -15,8 +16,9 @@ use crate::error::require;
 use crate::event::Source;
 use crate::firmware::Resource;
 use crate::page::QP_BLOCKS;
+use crate::roster::{Rewind, Stateful, rewind};
 use crate::work_queue::{Doorbell, Doorbells, Progress, WorkQueue};
-use crate::{Error, Features, Modify, Pd, ReceiveBatch, Result, Sge};
+use crate::{Error, Features, Gid, Modify, Pd, QpState, ReceiveBatch, Result, Sge, lock};
 
 /// The arrays hold the send side, then the receive side.
 pub(crate) struct Request {
@@ -71,8 +73,29 @@ pub(crate) struct Queues {
     pub(crate) receive: Option<WorkQueue>,
     pub(crate) doorbells: Doorbells,
     pub(crate) number: u32,
+    /// The last state that a queue pair's driver set or saw, and the Q_Key likewise.
+    pub(crate) state: AtomicU8,
+    pub(crate) qkey: AtomicU32,
+    pub(crate) groups: Mutex<Vec<(Gid, u16)>>,
     token: u32,
     pub(crate) pd: Pd,
+}
+
+impl Stateful for Queues {
+    fn save(self: Arc<Self>) -> Rewind {
+        let heads: Vec<_> = self.rings().map(|queue| *lock(&queue.head)).collect();
+        let words = self.words().map(|word| word.load(Ordering::Relaxed));
+        let state = self.state.load(Ordering::Relaxed);
+        let groups = lock(&self.groups).clone();
+        rewind(&self, move |queues| {
+            (queues.rings().zip(&heads)).for_each(|(queue, &head)| *lock(&queue.head) = head);
+            for (word, value) in queues.words().into_iter().zip(words) {
+                word.store(value, Ordering::Relaxed);
+            }
+            queues.state.store(state, Ordering::Relaxed);
+            lock(&queues.groups).clone_from(&groups);
+        })
+    }
 }
 
 impl Drop for Queues {
@@ -82,7 +105,7 @@ impl Drop for Queues {
 }
 
 impl Queues {
-    pub(crate) fn new(pd: &Pd, request: &Request) -> Result<Self> {
+    pub(crate) fn new(pd: &Pd, request: &Request) -> Result<Arc<Self>> {
         let context = pd.context();
         let token = context.shared.events.new_token();
         let (resource, outputs) =
@@ -119,19 +142,32 @@ impl Queues {
         let number = outputs.r(5) as u32;
         context.shared.events.listen(token, Source::Qp { number });
         let page = context.firmware().page(outputs.r(10), QP_BLOCKS);
-        let queues = Self {
+        let queues = Arc::new(Self {
             resource,
             send,
             receive,
             doorbells: Doorbells { page, shadow },
             number,
+            state: QpState::RESET.0.into(),
+            qkey: 0.into(),
+            groups: Mutex::default(),
             token,
             pd: pd.clone(),
-        };
+        });
+        queues.resource.set_owner(&queues);
         let source = request.srq.unwrap_or(number);
         (queues.progress().receives_from).store(source, Ordering::Relaxed);
         queues.clear_progress();
         Ok(queues)
+    }
+
+    fn rings(&self) -> impl Iterator<Item = &WorkQueue> {
+        self.send.iter().chain(&self.receive)
+    }
+
+    fn words(&self) -> [&AtomicU32; 3] {
+        let progress = self.progress();
+        [&self.qkey, &progress.send_tail, &progress.receives_done]
     }
 
     #[inline]

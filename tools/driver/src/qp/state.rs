@@ -42,10 +42,12 @@ impl Qp {
             _ => self.queues.modify(&change)?,
         }
         if let Some(state) = change.state() {
-            self.state.store(state.0, Ordering::Relaxed);
+            self.queues.state.store(state.0, Ordering::Relaxed);
         }
         if change.mask.contains(QpMask::QKEY) {
-            self.qkey.store(change.block.qkey.get(), Ordering::Relaxed);
+            self.queues
+                .qkey
+                .store(change.block.qkey.get(), Ordering::Relaxed);
         }
         Ok(())
     }
@@ -62,13 +64,13 @@ impl Qp {
     /// Its state, as the adapter has it.
     pub fn state(&self) -> Result<QpState> {
         let state = self.page().field(qpx_c::Value::STATE)? as u8;
-        self.state.store(state, Ordering::Relaxed);
+        self.queues.state.store(state, Ordering::Relaxed);
         Ok(QpState(state))
     }
 
     fn reset(&self, change: &Modify) -> Result<()> {
         self.queues.modify(change)?;
-        self.state.store(QpState::RESET.0, Ordering::Relaxed);
+        self.queues.state.store(QpState::RESET.0, Ordering::Relaxed);
         self.withdraw_completions()?;
         for queue in [&self.queues.send, &self.queues.receive]
             .into_iter()

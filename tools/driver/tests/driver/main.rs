@@ -6,6 +6,7 @@ mod lifecycle;
 mod links;
 mod memory;
 mod safety;
+mod snapshots;
 mod transfers;
 
 use std::time::Duration;
