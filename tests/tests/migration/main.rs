@@ -8,6 +8,7 @@ mod identity;
 mod protocol;
 #[path = "../../../device/tests/vfio_user/raw.rs"]
 mod raw;
+mod stored;
 mod vmm;
 
 use ehca_driver::{Side, Work};
