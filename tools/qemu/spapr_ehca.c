@@ -20,6 +20,7 @@
 #include "hw/ppc/spapr_vio.h"
 #include "hw/qdev-properties.h"
 #include "migration/vmstate.h"
+#include "migration/postcopy-ram.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "qemu/event_notifier.h"
@@ -443,6 +444,17 @@ static void trap_next_stores(MemoryListener *listener)
     }
 }
 
+/* The server would read pages that have not arrived as zeros. */
+static int refuse_postcopy(NotifierWithReturn *notifier, void *data)
+{
+    struct PostcopyNotifyData *request = data;
+
+    error_setg(request->errp, TYPE_SPAPR_EHCA " does not support postcopy");
+    return -ENOTSUP;
+}
+
+static NotifierWithReturn postcopy_notifier = { .notify = refuse_postcopy };
+
 static bool check_machine(MachineState *machine, Error **errp)
 {
     g_autofree char *ic_mode =
@@ -535,6 +547,7 @@ static void spapr_ehca_realize(SpaprVioDevice *vio, Error **errp)
     memory_listener_register(&s->dirty_listener, &address_space_memory);
     qemu_add_vm_change_state_handler(follow_machine, s);
     if (s->index == 0) {
+        postcopy_add_notifier(&postcopy_notifier);
         for (int i = 0; i < ARRAY_SIZE(ehca_hypercalls); i++) {
             spapr_register_hypercall(ehca_hypercalls[i], forward_hypercall);
         }
