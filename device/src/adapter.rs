@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ehca_mmio::hypercall::Opcode;
 
+use crate::dump::{RingDump, RingKind};
 use crate::error::Error;
 use crate::hca::Hca;
 use crate::interface::{Bar, InterruptSink, Reply};
@@ -155,6 +156,21 @@ impl Adapter {
     pub fn read_memory(&self, address: u64, data: &mut [u8]) -> Result<(), Error> {
         let read = self.with(|hca| hca.memory.peek(address, data));
         read.map_err(|failure| Error::Invalid(failure.to_string()))
+    }
+
+    /// Decodes a ring of the queue with this number. Its reads are not recorded.
+    pub fn dump(&self, kind: RingKind, number: u32) -> Result<RingDump, Error> {
+        (self.with(|hca| hca.dump(kind, number))).map_err(Error::Invalid)
+    }
+
+    /// Says that the driver has unloaded. In [conformance mode](Subnet::set_conformance), any resource that
+    /// is left is then a mistake.
+    pub fn driver_unloaded(&self) {
+        self.with(Hca::check_unloaded);
+    }
+
+    pub(crate) fn set_lacks_mastering(&self, lacks_mastering: bool) {
+        self.with(|hca| hca.monitor.lacks_mastering = lacks_mastering);
     }
 
     /// Frees every resource and restores both ports. DMA maps, counters, mistakes and a pause survive.

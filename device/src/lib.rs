@@ -9,7 +9,7 @@
 //! | Move time | [`Subnet::step`] from an event loop, a [`Runner`], or [`Subnet::advance`] in tests |
 //! | Take snapshots, or migrate | [`PciFunction::save`], [`Adapter::save`], [`Subnet::save`] |
 //! | Provoke failures | [`Fault`], [`Subnet::set_link`], [`Subnet::inject_packet`] |
-//! | See what happened | [`Subnet::status`], [`Subnet::trace`], [`Adapter::mistakes`], [`Subnet::capture`], [`Replay`] |
+//! | See what happened | [`Subnet::status`], [`Subnet::trace`], [`Adapter::mistakes`], [`Adapter::dump`], [`Subnet::conformance`], [`Subnet::capture`], [`Replay`] |
 //!
 //! Behind the handles, `hca` is one adapter's firmware, rings and registers; `fabric` steps them all
 //! and carries their packets; and `memory` is the only way to a guest's bytes. None of the three
@@ -31,7 +31,9 @@
 mod adapter;
 mod admin;
 mod capture;
+mod conformance;
 pub mod control;
+mod dump;
 mod error;
 mod fabric;
 mod fault;
@@ -58,6 +60,8 @@ mod udp;
 pub mod vfio_user;
 
 pub use adapter::Adapter;
+pub use conformance::{Conformance, Finding};
+pub use dump::{RingDump, RingEntry, RingKind};
 pub use error::Error;
 pub use fabric::Step;
 pub use fault::{Action, Fault, FaultId};
@@ -70,10 +74,11 @@ pub use replay::{Checkpoint, Played};
 pub use replay::{Replay, ReplayError};
 pub use runner::Runner;
 pub use status::{
-    AdapterStatus, Counters, FaultStatus, PortStatus, QpStatus, RoceCounters, RoceStatus, Status,
+    AdapterStatus, Counters, CqStatus, EqStatus, FaultStatus, KeyStatus, PortStatus, QpStatus,
+    RoceCounters, RoceStatus, Status,
 };
 pub use subnet::Subnet;
-pub use trace::{Trace, TraceEvent, Traced};
+pub use trace::{Named, Trace, TraceEvent, Traced};
 
 pub use ehca_qp::{Grh, Kind, Packet, Psn, Syndrome, Transport};
 pub use {ehca_mmio as mmio, vm_memory};

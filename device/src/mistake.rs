@@ -43,6 +43,10 @@ impl Mistake {
             count: 1,
         }
     }
+
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        (&self.place, &self.resource, &self.rule) == (&other.place, &other.resource, &other.rule)
+    }
 }
 
 impl Display for Mistake {
@@ -66,12 +70,7 @@ pub(crate) struct Mistakes {
 
 impl Mistakes {
     pub(crate) fn add(&mut self, adapter: usize, now: Nanos, mistake: Mistake) {
-        let same = |old: &&mut Mistake| {
-            old.place == mistake.place
-                && old.resource == mistake.resource
-                && old.rule == mistake.rule
-        };
-        if let Some(old) = self.kept.iter_mut().find(same) {
+        if let Some(old) = self.kept.iter_mut().find(|old| old.is_like(&mistake)) {
             old.count += 1;
             return;
         }

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Fault, FaultId, Mistake};
 
+const NOTES: usize = 5;
+
 /// Everything on a subnet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -79,6 +81,21 @@ pub struct AdapterStatus {
     pub windows: usize,
     /// Its queue pairs and shared receive queues.
     pub queue_pairs: Vec<QpStatus>,
+    /// Its completion queues.
+    #[serde(default)]
+    pub cqs: Vec<CqStatus>,
+    /// Its event queues.
+    #[serde(default)]
+    pub eqs: Vec<EqStatus>,
+    /// Its first 4,096 regions, and as many windows.
+    #[serde(default)]
+    pub keys: Vec<KeyStatus>,
+    /// Registers of which a store has written only the upper half.
+    #[serde(default)]
+    pub half_written: Vec<String>,
+    /// The latest 16 failures of queue pairs that have since been reset or freed.
+    #[serde(default)]
+    pub past_failures: Vec<String>,
     /// Totals since it was attached.
     pub counters: Counters,
     /// The latest 64 different driver mistakes.
@@ -138,6 +155,86 @@ pub struct QpStatus {
     pub stall: Option<String>,
     /// Why it last dropped a packet or refused an access.
     pub last_refusal: Option<String>,
+    /// Its protection domain.
+    #[serde(default)]
+    pub pd: u32,
+    /// Its completion queues, for sends and for receives.
+    #[serde(default)]
+    pub cqs: Option<[u32; 2]>,
+    /// Which request stopped it, and why the peer refused that.
+    #[serde(default)]
+    pub failure: Option<String>,
+    /// Why its latest request has ended with no completion.
+    #[serde(default)]
+    pub no_completion: Option<String>,
+}
+
+/// One completion queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CqStatus {
+    /// Its number.
+    pub number: u32,
+    /// Its handle.
+    pub handle: u64,
+    /// Where its register page is in BAR2.
+    pub page: u64,
+    /// The number of its event queue.
+    pub eq: u32,
+    /// How many entries its ring has.
+    pub slots: u32,
+    /// Entries written to that ring.
+    pub written: u64,
+    /// Entries that the driver has not given back.
+    pub unread: u32,
+    /// `any` or `solicited`, if it is armed.
+    pub armed: Option<String>,
+    /// Whether it has raised an event, and `cqx_ep` has not been cleared.
+    pub event_pending: bool,
+    /// Why it has failed.
+    pub cause: Option<String>,
+    /// Why its latest completions have raised no event.
+    pub no_event: Option<String>,
+}
+
+/// One event queue, or the notification queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct EqStatus {
+    /// Its number.
+    pub number: u32,
+    /// Its handle.
+    pub handle: u64,
+    /// Whether it is the notification queue.
+    pub is_notification_queue: bool,
+    /// Its MSI-X vector.
+    pub vector: u16,
+    /// How many entries its ring has.
+    pub slots: u32,
+    /// Entries written. The adapter is never told how many have been read.
+    pub written: u64,
+}
+
+/// One memory region or window.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct KeyStatus {
+    /// Its handle.
+    pub handle: u64,
+    /// Whether it is a window.
+    pub is_window: bool,
+    /// Its L_Key and R_Key.
+    pub key: u32,
+    /// Its protection domain.
+    pub pd: u32,
+    /// Its virtual address.
+    pub address: u64,
+    /// Its length in bytes.
+    pub length: u64,
+    /// The names of its rights. Local read needs none.
+    pub rights: Vec<String>,
+    /// Why it grants nothing.
+    pub defect: Option<String>,
 }
 
 /// What an adapter has done.
@@ -176,6 +273,45 @@ pub struct FaultStatus {
     pub fault: Fault,
     /// How often it has fired.
     pub fired: u64,
+}
+
+impl Status {
+    /// What the adapters can add to the failure of a test, apart from their mistakes: the last five each of
+    /// troubles and, if the test has `waited` in vain, of reasons why no completion or event came.
+    pub fn notes(&self, waited: bool) -> Vec<String> {
+        let (mut troubles, mut silences) = (Vec::new(), Vec::new());
+        for adapter in &self.adapters {
+            let note = |of: fmt::Arguments, words: &str, fact: &Option<String>| {
+                (fact.as_ref()).map(|fact| format!("hca{}{of}{words} {fact}", adapter.index))
+            };
+            let past = adapter.past_failures.iter().cloned().map(Some);
+            troubles.extend(
+                past.filter_map(|it| note(format_args!(" "), "had an earlier failure:", &it)),
+            );
+            let halves = adapter.half_written.iter().cloned().map(Some);
+            troubles.extend(
+                halves.filter_map(|it| {
+                    note(format_args!(" "), "has had only the upper half of", &it)
+                }),
+            );
+            for qp in &adapter.queue_pairs {
+                let of = format_args!(" QP {}", qp.number);
+                let cause = qp.cause.clone().filter(|_| qp.failure.is_none());
+                troubles.extend(note(of, " is in the error state for", &cause));
+                troubles.extend(note(of, ":", &qp.failure));
+                troubles.extend(note(of, " is stalled:", &qp.stall));
+                troubles.extend(note(of, " last refused a packet because", &qp.last_refusal));
+                silences.extend(note(of, ":", &qp.no_completion).filter(|_| waited));
+            }
+            for cq in &adapter.cqs {
+                let of = format_args!(" CQ {}", cq.number);
+                troubles.extend(note(of, " is in the error state for", &cq.cause));
+                silences.extend(note(of, ":", &cq.no_event).filter(|_| waited));
+            }
+        }
+        let last = |notes: Vec<String>| notes[notes.len().saturating_sub(NOTES)..].to_vec();
+        [last(troubles), last(silences)].concat()
+    }
 }
 
 impl Display for Status {
@@ -250,6 +386,15 @@ impl Display for AdapterStatus {
             c.hypercalls, c.doorbells, c.completions, c.interrupts, c.mistakes
         )?;
         (self.queue_pairs.iter()).try_for_each(|qp| writeln!(f, "  {qp}"))?;
+        (self.cqs.iter()).try_for_each(|cq| writeln!(f, "  {cq}"))?;
+        (self.eqs.iter()).try_for_each(|eq| writeln!(f, "  {eq}"))?;
+        (self.keys.iter()).try_for_each(|key| writeln!(f, "  {key}"))?;
+        if let unlisted @ 1.. = (regions + windows).saturating_sub(self.keys.len()) {
+            writeln!(f, "  {unlisted} more regions and windows are not listed")?;
+        }
+        (self.half_written.iter())
+            .try_for_each(|it| writeln!(f, "  Only its upper half is written: {it}"))?;
+        (self.past_failures.iter()).try_for_each(|it| writeln!(f, "  Earlier failure: {it}"))?;
         (self.mistakes.iter()).try_for_each(|mistake| writeln!(f, "  Mistake: {mistake}"))
     }
 }
@@ -272,18 +417,91 @@ impl Display for QpStatus {
             (Some((lid, qp)), None) => write!(f, ", to LID {lid} QP {qp}")?,
             (None, _) => {}
         }
+        write!(f, ", PD {}", self.pd)?;
+        match self.cqs {
+            Some([sends, receives]) if sends == receives => write!(f, ", CQ {sends}")?,
+            Some([sends, receives]) => write!(f, ", CQs {sends} and {receives}")?,
+            None => {}
+        }
         let (sends, receives, retries) = (self.sends, self.receives, self.retries);
         write!(f, ", {sends} sends, {receives} receives, {retries} retries")?;
-        if let Some(status) = &self.first_failure {
-            write!(f, "\n    First failed completion: {status}")?;
+        remark(f, "First failed completion", &self.first_failure)?;
+        remark(f, "Stopped", &self.failure)?;
+        remark(f, "Stalled", &self.stall)?;
+        remark(f, "No completion", &self.no_completion)?;
+        remark(f, "Last packet refused", &self.last_refusal)
+    }
+}
+
+fn remark(f: &mut Formatter<'_>, heading: &str, fact: &Option<String>) -> fmt::Result {
+    (fact.iter()).try_for_each(|fact| write!(f, "\n    {heading}: {fact}"))
+}
+
+impl Display for CqStatus {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self {
+            number,
+            slots,
+            written,
+            unread,
+            eq,
+            ..
+        } = self;
+        write!(
+            f,
+            "CQ {number}: {slots} slots, {written} written, {unread} unread, EQ {eq}"
+        )?;
+        match &self.armed {
+            Some(level) => write!(f, ", armed for {level} completions")?,
+            None => write!(f, ", not armed")?,
         }
-        if let Some(stall) = &self.stall {
-            write!(f, "\n    Stalled: {stall}")?;
+        if self.event_pending {
+            write!(f, ", an event is pending")?;
         }
-        if let Some(refusal) = &self.last_refusal {
-            write!(f, "\n    Last packet refused: {refusal}")?;
+        remark(f, "Failed", &self.cause)?;
+        remark(f, "No event", &self.no_event)
+    }
+}
+
+impl Display for EqStatus {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self {
+            number,
+            slots,
+            written,
+            vector,
+            ..
+        } = self;
+        let kind = if self.is_notification_queue {
+            ", for notifications"
+        } else {
+            ""
+        };
+        write!(
+            f,
+            "EQ {number}: {slots} slots, {written} written, vector {vector}{kind}"
+        )
+    }
+}
+
+impl Display for KeyStatus {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self {
+            key,
+            pd,
+            address,
+            length,
+            ..
+        } = self;
+        let (kind, number) = (if self.is_window { "MW" } else { "MR" }, key >> 8);
+        write!(
+            f,
+            "{kind} {number}: key {key:#x}, PD {pd}, {length} bytes at {address:#x}"
+        )?;
+        if !self.rights.is_empty() {
+            write!(f, ", {}", self.rights.join(" | "))?;
         }
-        Ok(())
+        (self.defect.iter()).try_for_each(|defect| write!(f, ", {defect}"))
     }
 }
 

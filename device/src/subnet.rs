@@ -11,6 +11,7 @@ use ehca_qp::Nanos;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use crate::capture::Capture;
+use crate::conformance::Conformance;
 use crate::error::{Error, require};
 use crate::fabric::{Fabric, Step};
 use crate::fault::{Fault, FaultId};
@@ -366,6 +367,18 @@ impl Subnet {
         );
     }
 
+    /// Conformance mode is strict mode, and also reports what hardware would tolerate or punish only
+    /// sometimes. Those reports halt nothing. Ending it ends strict mode, and forgets the report.
+    pub fn set_conformance(&self, is_on: bool) {
+        self.set_strict(is_on);
+        self.lock().fabric.set_conformance(is_on);
+    }
+
+    /// What conformance mode has found, and what the drivers have used, on the adapters that have left too.
+    pub fn conformance(&self) -> Conformance {
+        self.lock().fabric.conformance()
+    }
+
     /// Makes BAR2 2 MiB in place of 1 GiB, so that it fits a hot-plug port's default window. Each adapter then
     /// has 252 queue pairs and 255 completion queues. Call it first of all.
     pub fn use_small_bar(&self) -> Result<(), Error> {
@@ -382,7 +395,7 @@ impl Subnet {
         Ok(())
     }
 
-    /// Adapters, ports, queue pairs, counters, mistakes and faults.
+    /// Adapters, ports, queues, regions, counters, mistakes and faults.
     pub fn status(&self) -> Status {
         self.lock().fabric.status()
     }

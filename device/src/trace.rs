@@ -4,8 +4,10 @@ use std::fmt::{self, Display, Formatter};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use ehca_mmio::BLOCKS;
 use ehca_mmio::completion::Status;
 use ehca_mmio::control::QpState;
+use ehca_mmio::decode::Packed;
 use ehca_mmio::hypercall::{Opcode, ReturnCode};
 use ehca_mmio::work::Operation;
 use serde::{Serialize, Serializer};
@@ -48,18 +50,32 @@ pub enum Traced {
         #[serde(serialize_with = "as_text")]
         code: ReturnCode,
         outputs: [u64; 9],
+        /// The arguments, with the members of H_MODIFY_QP's block that its mask names.
+        named_args: Named,
+        named_outputs: Named,
     },
     /// A store to a register other than the mailbox and the work queues' doorbells.
     #[non_exhaustive]
     Store { register: &'static str, value: u64 },
-    /// A doorbell or its shadow announced an entry, numbered from 0 at RESET.
+    /// A doorbell or its shadow announced an entry, numbered from 0 at RESET. Addresses are DMA addresses.
     #[non_exhaustive]
-    Doorbell { register: &'static str, entry: u64 },
+    Doorbell {
+        register: &'static str,
+        entry: u64,
+        address: u64,
+    },
     /// A send request was read from its ring, and started.
     #[non_exhaustive]
     Fetched {
         #[serde(serialize_with = "as_text")]
         operation: Operation,
+        length: u32,
+    },
+    /// A run of a payload is read or written.
+    #[non_exhaustive]
+    Dma {
+        is_write: bool,
+        address: u64,
         length: u32,
     },
     /// A packet left.
@@ -79,10 +95,15 @@ pub enum Traced {
         #[serde(serialize_with = "as_text")]
         status: Status,
         length: u32,
+        address: u64,
     },
     /// An entry was written to an event queue or the notification queue.
     #[non_exhaustive]
-    Event { name: &'static str, entry: u64 },
+    Event {
+        name: &'static str,
+        entry: u64,
+        address: u64,
+    },
     /// An interrupt was raised, or a fault swallowed it.
     #[non_exhaustive]
     Interrupt { vector: u16, lost: bool },
@@ -99,6 +120,37 @@ pub enum Traced {
     /// A packet came from another machine.
     #[non_exhaustive]
     Arrived { packet: Packet },
+}
+
+/// Values in words, each with its name. In JSON it is an object.
+#[derive(Clone, Debug, Default)]
+pub struct Named(Vec<(String, String)>);
+
+impl Named {
+    pub(crate) fn add(&mut self, name: impl Display, value: impl Display) {
+        self.0.push((name.to_string(), value.to_string()));
+    }
+
+    /// The value that has this name.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        let found = self.0.iter().find(|(own, _)| own == name);
+        found.map(|(_, value)| value.as_str())
+    }
+}
+
+impl Display for Named {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for (index, (name, value)) in self.0.iter().enumerate() {
+            write!(f, "{}{name}={value}", if index == 0 { "" } else { ", " })?;
+        }
+        Ok(())
+    }
+}
+
+impl Serialize for Named {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+    }
 }
 
 fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
@@ -139,19 +191,44 @@ impl Display for Traced {
         match self {
             Self::Hypercall {
                 opcode,
-                args,
                 code,
-                outputs,
+                named_args,
+                named_outputs,
+                ..
             } => {
+                write!(f, "{opcode}({named_args}) = {code}")?;
+                match named_outputs.0[..] {
+                    [] => Ok(()),
+                    _ => write!(f, "({named_outputs})"),
+                }
+            }
+            &Self::Store { register, value } => {
+                let mut all = BLOCKS.iter().flat_map(|block| block.registers);
+                let found = all.find(|it| it.name == register);
+                let (owner, fields) = (register, found.map_or(&[][..], |it| it.fields));
                 write!(
                     f,
-                    "{opcode}{} = {code}{}",
-                    Registers(args),
-                    Registers(outputs)
+                    "store {} to {register}",
+                    Packed {
+                        owner,
+                        fields,
+                        value
+                    }
                 )
             }
-            Self::Store { register, value } => write!(f, "store {value:#x} to {register}"),
-            Self::Doorbell { register, entry } => write!(f, "doorbell {register}, entry {entry}"),
+            Self::Doorbell {
+                register,
+                entry,
+                address,
+            } => write!(f, "doorbell {register}, entry {entry} at {address:#x}"),
+            Self::Dma {
+                is_write,
+                address,
+                length,
+            } => {
+                let direction = if *is_write { "write" } else { "read" };
+                write!(f, "DMA {direction} of {length} bytes at {address:#x}")
+            }
             Self::Fetched { operation, length } => write!(f, "fetched {operation}, {length} bytes"),
             Self::Sent { packet } => write!(f, "sent {packet}"),
             Self::Arrived { packet } => write!(f, "arrived {packet}"),
@@ -161,13 +238,18 @@ impl Display for Traced {
                 operation,
                 status,
                 length,
+                address,
             } => {
                 write!(
                     f,
-                    "completion on CQ {cq}: {operation} {status}, {length} bytes"
+                    "completion on CQ {cq} at {address:#x}: {operation} {status}, {length} bytes"
                 )
             }
-            Self::Event { name, entry } => write!(f, "event {name}, {entry:#018x}"),
+            Self::Event {
+                name,
+                entry,
+                address,
+            } => write!(f, "event {name} at {address:#x}, {entry:#018x}"),
             Self::Interrupt {
                 vector,
                 lost: false,
@@ -231,7 +313,6 @@ impl Tracer {
         Trace(backlog)
     }
 
-    #[inline]
     pub(crate) fn is_on(&self) -> bool {
         !self.readers.is_empty()
     }

@@ -9,7 +9,7 @@ macro_rules! layout {
         }
     ) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, PartialEq, Eq)]
         #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
         #[derive(zerocopy::KnownLayout, zerocopy::Unaligned)]
         #[repr(C)]
@@ -34,6 +34,13 @@ macro_rules! layout {
                     }
                 },)*],
             };
+        }
+
+        impl core::fmt::Debug for $type {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                let bytes = zerocopy::IntoBytes::as_bytes(self);
+                write!(f, "{}", $crate::decode::Structure(&Self::LAYOUT, bytes))
+            }
         }
 
         impl Default for $type {
@@ -90,8 +97,15 @@ macro_rules! registers {
                 fields!($($field $first $last $origin),*);
 
                 /// What the register holds, with its fields as constants that fit no other register.
-                #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+                #[derive(Clone, Copy, Default, PartialEq, Eq)]
                 pub struct Value(pub u64);
+
+                impl core::fmt::Debug for Value {
+                    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                        let (owner, fields) = (stringify!($register), &[$($field),*]);
+                        write!(f, "{owner} {}", $crate::decode::Packed { owner, fields, value: self.0 })
+                    }
+                }
 
                 impl Value {
                     $(

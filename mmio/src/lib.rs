@@ -30,6 +30,8 @@ pub mod bar0;
 pub mod completion;
 pub mod control;
 pub mod cqtemm;
+#[doc(hidden)]
+pub mod decode;
 pub mod event;
 pub mod extension;
 pub mod hypercall;

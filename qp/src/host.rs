@@ -1,11 +1,11 @@
 //! What a queue pair needs from the adapter around it.
 
-use ehca_mmio::completion::Cqe;
+use ehca_mmio::completion::{Cqe, Status};
 use ehca_mmio::event::EventCode;
 use ehca_mmio::hypercall::Rights;
 use ehca_mmio::work::{Bind, FastRegister, Operation};
 
-use crate::{Header, PKEYS, Payload, Span};
+use crate::{Header, PKEYS, Payload, Psn, Span};
 
 /// Entries are read in pieces as large as the smallest entry.
 pub const ENTRY_PIECE: usize = 128;
@@ -84,6 +84,22 @@ pub enum Discard {
     BadQkey,
     /// Another reason, in words.
     Other(&'static str),
+}
+
+impl Discard {
+    /// It came after a request that the responder has refused for good.
+    pub const AFTER_FAILURE: Self = Self::Other("the responder has failed");
+}
+
+/// A send request that has stopped its queue.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "they are as in its completion")]
+pub struct FailedRequest {
+    pub id: u64,
+    pub operation: Operation,
+    pub status: Status,
+    /// The oldest PSN that was not acknowledged.
+    pub unacknowledged: Psn,
 }
 
 /// A request of the fast registration extension, which changes a key and sends nothing.
@@ -188,6 +204,12 @@ pub trait Host {
 
     /// Tells of a send request that starts.
     fn started(&mut self, work_request_id: u64, operation: Operation, length: u32);
+
+    /// Tells of a send request that fails.
+    fn failed(&mut self, _request: FailedRequest) {}
+
+    /// Tells why a read that was accepted is refused after all.
+    fn refused(&mut self, _reason: &'static str) {}
 
     /// Tells of an entry that breaks `rule`.
     fn malformed(&mut self, rule: &'static str);

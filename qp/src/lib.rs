@@ -33,8 +33,8 @@ pub use batch::{
     Span,
 };
 pub use host::{
-    Access, Denied, Discard, ENTRY_PIECE, Host, KeyRequest, Nanos, PlaceError, Port, Sge,
-    UpdateError,
+    Access, Denied, Discard, ENTRY_PIECE, FailedRequest, Host, KeyRequest, Nanos, PlaceError, Port,
+    Sge, UpdateError,
 };
 pub use packet::{Grh, Kind, Packet, Syndrome, Transport};
 pub use psn::Psn;

@@ -26,7 +26,7 @@ impl Psn {
 
     /// How many steps forward lead from `earlier` to this one.
     #[inline]
-    pub(crate) const fn since(self, earlier: Self) -> u32 {
+    pub const fn since(self, earlier: Self) -> u32 {
         self.0.wrapping_sub(earlier.0) & MASK
     }
 

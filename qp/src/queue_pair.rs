@@ -224,7 +224,7 @@ impl QueuePair {
         match burst.body {
             Body::Request(_) | Body::Response(_) if self.state == QpState::ERR => {}
             Body::Request(_) => self.request_unreadable(batch, index, host),
-            Body::Response(_) => self.response_unreadable(burst.psn),
+            Body::Response(_) => self.response_unreadable(burst.psn, host),
         }
     }
 

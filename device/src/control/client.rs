@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::protocol::{MAX_READ, Request, TraceFilter, TraceLine};
 use crate::socket::listener::{connect, explain_loss};
 use crate::socket::outbox::Outbox;
-use crate::{Bar, Fault, FaultId, Reply, Status};
+use crate::{Bar, Fault, FaultId, Reply, RingDump, RingKind, Status};
 
 const MAX_ANSWER: u64 = 1 << 30;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -109,6 +109,15 @@ impl Client {
             bytes.as_slice().read_exact(part)?;
         }
         Ok(())
+    }
+
+    /// Decodes a ring of the queue with this number.
+    pub fn dump(&mut self, adapter: usize, kind: RingKind, number: u32) -> io::Result<RingDump> {
+        self.call(&Request::Dump {
+            adapter,
+            kind,
+            number,
+        })
     }
 
     /// Follows what happens from now on.

@@ -146,6 +146,11 @@ impl Connection {
                     .map_err(text)?;
                 self.succeed(data)
             }
+            Request::Dump {
+                adapter,
+                kind,
+                number,
+            } => self.succeed(find(adapter)?.dump(kind, number).map_err(text)?),
             Request::Trace(filter) => {
                 if let Some(kind) = filter
                     .kinds

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bar, Fault, TraceEvent, Traced};
+use crate::{Bar, Fault, RingKind, TraceEvent, Traced};
 
 /// The longest request, with its newline.
 pub(super) const MAX_REQUEST: usize = 4096;
@@ -41,6 +41,11 @@ pub(super) enum Request {
         address: u64,
         length: usize,
     },
+    Dump {
+        adapter: usize,
+        kind: RingKind,
+        number: u32,
+    },
     /// After its answer, the server sends only [`TraceLine`]s.
     Trace(TraceFilter),
 }
@@ -51,6 +56,7 @@ pub const TRACE_KINDS: &[&str] = &[
     "store",
     "doorbell",
     "fetched",
+    "dma",
     "sent",
     "arrived",
     "dropped",
@@ -67,6 +73,7 @@ fn kind_name(what: &Traced) -> &'static str {
         Traced::Store { .. } => "store",
         Traced::Doorbell { .. } => "doorbell",
         Traced::Fetched { .. } => "fetched",
+        Traced::Dma { .. } => "dma",
         Traced::Sent { .. } => "sent",
         Traced::Arrived { .. } => "arrived",
         Traced::Dropped { .. } => "dropped",

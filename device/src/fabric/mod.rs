@@ -3,8 +3,9 @@
 //! | Files | Job |
 //! |---|---|
 //! | `saved`, `stops` | Saving and restoring; stopped adapters, and who holds which identity |
-//! | `step`, `arrivals`, `diagnosis` | Turns, timers and polling; datagrams from the network; the status, and why work is not moving |
+//! | `step`, `arrivals`, `diagnosis` | Turns, timers and polling; datagrams from the network; the status and the conformance report |
 //! | `state` | The parts together, and the inputs other than a step |
+//! | `peers` | Why work stalls or fails, from both ends of a connection |
 //! | `link` | What lies around the switch: faults, held packets and the capture |
 //! | `switch` | From a destination LID to an adapter, a multicast group or the administrator; in `routing`, from a GID |
 //! | `adapters`, `manager`, `ethernet` | The adapters; their identities and the forwarding table; the IP address |
@@ -16,6 +17,7 @@ mod diagnosis;
 mod ethernet;
 mod link;
 mod manager;
+mod peers;
 mod saved;
 mod scheduler;
 mod state;

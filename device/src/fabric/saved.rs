@@ -290,6 +290,7 @@ impl Fabric {
             batch: _,
             polled: _,
             tracer: _,
+            departed: _,
         } = *self;
         let Switch {
             adapters,
@@ -313,6 +314,7 @@ impl Fabric {
             earliest: _,
             watched: _,
             to_notify: _,
+            doubting: _,
             spent: _,
         } = &adapters.scheduler;
         let Faults {
@@ -388,6 +390,7 @@ impl Fabric {
         let administrator =
             Administrator::restore(&saved.groups, saved.last_mlid).map_err(inconsistent)?;
 
+        let strict = saved.strict || self.departed.is_some();
         let switch = &mut self.switch;
         (switch.adapters.now, switch.adapters.scheduler) = (saved.now, scheduler);
         (switch.forwarding, switch.administrator) = (forwarding, administrator);
@@ -396,7 +399,7 @@ impl Fabric {
         for (member, (index, restored)) in saved.adapters.iter().zip(adapters) {
             let hca = switch.adapters.enter(index);
             hca.take_over(restored);
-            hca.monitor.strict = saved.strict;
+            hca.monitor.strict = strict;
             if let Some(format::Stop {
                 is_paused,
                 is_saved,
@@ -416,7 +419,7 @@ impl Fabric {
             ..link
         };
         (self.offer, self.round) = (offer, saved.round);
-        (self.inputs, self.strict) = (saved.inputs, saved.strict);
+        (self.inputs, self.strict) = (saved.inputs, strict);
         Ok(())
     }
 }

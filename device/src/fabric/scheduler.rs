@@ -16,6 +16,7 @@ pub(super) const AT_REST: Outlook = Outlook {
     timer: NEVER,
     watched: 0,
     must_notify: false,
+    has_doubts: false,
 };
 
 #[derive(Clone, Copy)]
@@ -38,6 +39,8 @@ pub(super) struct Scheduler {
     pub(super) polled: Vec<usize>,
     pub(super) watched: usize,
     pub(super) to_notify: Vec<usize>,
+    /// The adapters that have questions about their peers.
+    pub(super) doubting: Vec<usize>,
     /// The work done in this step, counted in packets.
     pub(super) spent: usize,
 }
@@ -52,6 +55,7 @@ impl Default for Scheduler {
             polled: Vec::new(),
             watched: 0,
             to_notify: Vec::new(),
+            doubting: Vec::new(),
             spent: 0,
         }
     }
@@ -85,6 +89,9 @@ impl Scheduler {
         }
         if new.must_notify && !old.must_notify {
             self.to_notify.push(adapter);
+        }
+        if new.has_doubts && !old.has_doubts {
+            self.doubting.push(adapter);
         }
         if new.timer != old.timer {
             self.move_timer(adapter, new.timer);

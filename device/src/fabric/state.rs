@@ -10,6 +10,7 @@ use super::adapters::Node;
 use super::link::Link;
 use super::switch::Switch;
 use crate::capture::Capture;
+use crate::conformance::Conformance;
 use crate::error::Error;
 use crate::fault::{Action, Fault, FaultId, Faults};
 use crate::hca::Hca;
@@ -42,6 +43,8 @@ pub(crate) struct Fabric {
     /// What each new adapter starts with.
     pub(super) strict: bool,
     pub(super) tracer: Tracer,
+    /// In conformance mode, the report of the adapters that have left.
+    pub(super) departed: Option<Conformance>,
 }
 
 impl Fabric {
@@ -67,7 +70,9 @@ impl Fabric {
     pub(crate) fn attach(&mut self, index: usize, memory: Memory, sink: Box<dyn InterruptSink>) {
         let identity = self.free_identity(index);
         let mut hca = Hca::new(index, identity, self.offer, memory);
-        (hca.monitor.strict, hca.monitor.tracer) = (self.strict, self.tracer.clone());
+        hca.monitor.strict = self.strict;
+        hca.monitor.set_tracer(self.tracer.clone());
+        hca.set_conformance(self.departed.is_some());
         hca.offer_roce(self.switch.ethernet.as_mut().map(|it| it.new_offer()));
         self.switch.forwarding.add(index, &identity);
         self.switch.adapters.insert(index, hca, sink);
@@ -76,6 +81,9 @@ impl Fabric {
     /// Gives what is left of the adapter, with the embedder's memory and sink in it.
     pub(crate) fn detach(&mut self, index: usize) -> Option<Box<Node>> {
         self.reset(index);
+        if let (Some(report), Some(hca)) = (&mut self.departed, self.switch.adapters.get(index)) {
+            hca.add_conformance(report);
+        }
         self.give_up_identity(index);
         self.switch.adapters.remove(index)
     }
@@ -136,10 +144,11 @@ impl Fabric {
         (self.switch.adapters.iter()).filter_map(|hca| Some((hca.monitor.index, hca.memory.tap()?)))
     }
 
-    /// Raises the interrupts that are owed.
+    /// Raises the interrupts that are owed, and explains what has just failed.
     #[inline]
     pub(crate) fn notify(&mut self) {
         self.switch.adapters.notify(&mut self.link.faults);
+        self.switch.answer_doubts();
     }
 
     pub(crate) fn faults(&self) -> &Faults {
@@ -178,10 +187,15 @@ impl Fabric {
         self.with_each(|hca, _| hca.monitor.strict = strict);
     }
 
+    pub(crate) fn set_conformance(&mut self, is_on: bool) {
+        self.departed = is_on.then(|| self.departed.take().unwrap_or_default());
+        self.with_each(|hca, _| hca.set_conformance(is_on));
+    }
+
     pub(crate) fn trace(&mut self) -> Trace {
         let trace = self.tracer.follow();
         let tracer = self.tracer.clone();
-        self.with_each(|hca, _| hca.monitor.tracer = tracer.clone());
+        self.with_each(|hca, _| hca.monitor.set_tracer(tracer.clone()));
         trace
     }
 

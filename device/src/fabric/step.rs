@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use ehca_qp::{Batch, Body, Limit, Nanos, Progress};
+use ehca_qp::{Batch, Body, Limit, Nanos, Progress, Span};
 
 use super::adapters::QpId;
 use super::link::Link;
@@ -261,10 +261,30 @@ fn trace_sending(switch: &mut Switch, batch: &Batch, sender: QpId) -> Option<u64
     });
     let monitor = &mut switch.adapters.enter(sender.adapter).monitor;
     let subject = Subject::new(sender.number, work_request);
+    for Span { address, length } in payload_spans(batch) {
+        monitor.trace(subject, || Traced::Dma {
+            is_write: false,
+            address,
+            length,
+        });
+    }
     monitor.trace_packets(subject, (header, &batch.bursts), |packet| Traced::Sent {
         packet,
     });
     work_request
+}
+
+/// Where the payload of a batch's one burst is.
+fn payload_spans(batch: &Batch) -> Vec<Span> {
+    let payload = batch.bursts[0].payload;
+    match (payload.first_span, payload.length) {
+        (_, 0) => Vec::new(),
+        (Some(first), _) => batch.spans[first as usize..].to_vec(),
+        (None, length) => vec![Span {
+            address: payload.start,
+            length,
+        }],
+    }
 }
 
 /// Fetches both ends of an adapter's next turns, so that the cache misses of many queue pairs overlap.

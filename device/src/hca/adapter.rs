@@ -11,6 +11,7 @@ use ehca_qp::{QueuePair, Span};
 
 use super::completions::{Completions, Cq};
 use super::events::{Events, Guest};
+use super::history::Doubt;
 use super::host::{Failures, QpHost};
 use super::keys::Keys;
 use super::monitor::Monitor;
@@ -104,6 +105,7 @@ impl Hca {
             timer: self.schedule.timers.next(),
             watched: self.schedule.watched.len(),
             must_notify: self.events.owes_interrupts() || self.completions.has_unannounced(),
+            has_doubts: !self.monitor.histories.doubts.is_empty(),
         }
     }
 
@@ -221,10 +223,20 @@ impl Hca {
         let qp = &mut *self.qps[number];
         let to = qp.state();
         (self.monitor).trace(Subject::new(number, None), || Traced::State { from, to });
+        let histories = &mut self.monitor.histories;
+        if from == QpState::SQE || to == QpState::SQE {
+            // Recovery from SQE changes entries that have been posted.
+            histories.forget_entries(number);
+        }
+        if to == QpState::SQE || (to == QpState::ERR && qp.transport.cause() != ErrorCause::NONE) {
+            histories.doubts.push((number, Doubt::Failure));
+        } else if to == QpState::RESET || (from, to) == (QpState::SQE, QpState::RTS) {
+            self.monitor.forget_qp(number);
+        }
         if to == QpState::ERR {
             qp.queues.set_kick(RQ_KICK, true, &self.memory);
         } else if to == QpState::RESET {
-            (qp.wakes_on_timer, qp.has_late_sends) = (false, false);
+            (qp.wakes_on_timer, qp.has_late_sends, qp.is_new) = (false, false, false);
             if std::mem::replace(&mut qp.watch, Watch::Off) != Watch::Off {
                 self.schedule.stop_watching(number);
             }

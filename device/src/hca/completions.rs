@@ -14,7 +14,7 @@ use ehca_mmio::work::Operation;
 use super::events::{Affiliation, Guest};
 use super::ring::Ring;
 use super::table::Table;
-use crate::memory::{Intent, Unreachable};
+use crate::memory::{Intent, Memory, Unreachable};
 use crate::trace::{Subject, Traced};
 
 /// How many bytes ahead in the ring the cache is filled: four entries.
@@ -48,6 +48,8 @@ pub(super) struct Cq {
     pub(super) pending: bool,
     /// While tracing, what the latest completion was of.
     pub(super) subject: Subject,
+    /// The low bits of `produced` when it was last armed for a completion that came.
+    pub(super) announced: u32,
     /// Queue pairs with an error completion here since it was last empty.
     pub(super) failed_users: BTreeSet<u32>,
     pub(super) produced: u64,
@@ -74,6 +76,7 @@ impl Cq {
             armed: None,
             pending: false,
             subject: Subject::default(),
+            announced: 0,
             failed_users: BTreeSet::new(),
             produced: 0,
             consumed: 0,
@@ -94,6 +97,29 @@ impl Cq {
         self.ring.slots() - self.unread()
     }
 
+    /// The same as `unread`, with a look at the shadow that changes nothing.
+    pub(super) fn peek_unread(&self, memory: &Memory) -> u32 {
+        let total = self.peek_shadow(offset_of!(CqShadow, consumed_total), memory);
+        let known = self.consumed.wrapping_add(self.total_offset);
+        let newly = total.map_or(0, |total| u32::from_be_bytes(total).wrapping_sub(known));
+        self.unread().checked_sub(newly).unwrap_or(self.unread())
+    }
+
+    /// The same for `armed`.
+    pub(super) fn peek_armed(&self, memory: &Memory) -> Option<Level> {
+        let totals = self.peek_shadow(offset_of!(CqShadow, arm_solicited_total), memory);
+        let totals = totals.unwrap_or(self.armings);
+        let solicited = (totals[..4] != self.armings[..4]).then_some(Level::Solicited);
+        let any = (totals[4..] != self.armings[4..]).then_some(Level::Any);
+        [self.armed, solicited, any].into_iter().flatten().min()
+    }
+
+    fn peek_shadow<const N: usize>(&self, member: usize, memory: &Memory) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        memory.peek(self.shadow? + member as u64, &mut bytes).ok()?;
+        Some(bytes)
+    }
+
     pub(super) fn is_unused(&self) -> bool {
         self.users == 0 && self.shadow.is_none() && self.produced == 0 && self.unread() == 0
     }
@@ -103,6 +129,7 @@ impl Cq {
         std::mem::swap(&mut self.ring, ring);
         let produced = take(&mut self.produced) as u32;
         self.consumed = self.consumed.wrapping_sub(produced);
+        self.announced = self.announced.wrapping_sub(produced);
         self.total_offset = self.total_offset.wrapping_add(produced);
     }
 
@@ -148,6 +175,7 @@ impl Cq {
         &mut self,
         (owner, id): (u32, u64),
         completed: (Operation, Status, u32),
+        address: u64,
         guest: &mut Guest,
     ) {
         let (cq, (operation, status, length)) = (self.affiliation.number, completed);
@@ -160,6 +188,7 @@ impl Cq {
             operation,
             status,
             length,
+            address,
         });
     }
 
@@ -198,7 +227,7 @@ impl Cq {
     #[inline]
     pub(super) fn trigger(&mut self, level: Level, guest: &mut Guest) {
         if self.armed.is_some_and(|armed| armed <= level) {
-            self.armed = None;
+            (self.armed, self.announced) = (None, self.produced as u32);
             if replace(&mut self.pending, true) {
                 self.owed = true;
             } else {
@@ -284,7 +313,12 @@ impl Completions {
         if status != Status::SUCCESS || guest.monitor.is_tracing() {
             let request = (cqe.local_qp_number.get(), cqe.work_request_id.get());
             let length = cqe.nr_bytes_transferred.get();
-            cq.note(request, (Operation(cqe.optype), status, length), guest);
+            cq.note(
+                request,
+                (Operation(cqe.optype), status, length),
+                address,
+                guest,
+            );
         }
         let is_solicited = cqe.w_completion_flags & CompletionFlags::SOLICITED.bits() != 0;
         let level = match is_solicited || status != Status::SUCCESS {

@@ -95,8 +95,11 @@ impl Guest<'_> {
         }
         (eq.produced, eq.subject) = (eq.produced + 1, subject);
         self.events.raised |= 1 << eq.vector;
-        self.monitor
-            .trace(subject, || Traced::Event { name, entry });
+        self.monitor.trace(subject, || Traced::Event {
+            name,
+            entry,
+            address,
+        });
     }
 
     /// Raises an event of a queue pair or a completion queue. With no code, it is a completion event.

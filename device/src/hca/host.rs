@@ -7,8 +7,8 @@ use ehca_mmio::event::EventCode;
 use ehca_mmio::query::ErrorCause;
 use ehca_mmio::work::{Bind, Operation};
 use ehca_qp::{
-    Access, Denied, ENTRY_PIECE, Header, Host, KeyRequest, Nanos, Payload, PlaceError, Port,
-    Service, Sge, Span, UpdateError,
+    Access, Denied, ENTRY_PIECE, FailedRequest, Header, Host, KeyRequest, Nanos, Payload,
+    PlaceError, Port, Service, Sge, Span, UpdateError,
 };
 
 use super::completions::{Completions, CqFailure};
@@ -99,6 +99,13 @@ impl QpHost<'_> {
         };
         match run.get().locate(sge) {
             Some(address) => Some(address + u64::from(offset)),
+            // A trace shows the spans that are written to.
+            None if access != Access::Send
+                && access != Access::RemoteRead
+                && self.guest.monitor.is_tracing() =>
+            {
+                None
+            }
             None => (self.keys).translate_run(self.needs(access), *sge, (offset, length), run),
         }
     }
@@ -114,7 +121,24 @@ impl QpHost<'_> {
         self.spans.clear();
         let needs = self.needs(access);
         (self.keys.translate(needs, list, offset, length, self.spans))
-            .map_err(|(denial, sge)| self.report(AccessError::Key(denial, sge, access)))
+            .map_err(|(denial, sge)| self.report(AccessError::Key(denial, sge, access)))?;
+        if self.guest.monitor.is_tracing() {
+            self.trace_spans();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn trace_spans(&mut self) {
+        let monitor = &mut *self.guest.monitor;
+        let subject = Subject::new(self.queues.number(), monitor.arriving);
+        for &Span { address, length } in &*self.spans {
+            monitor.trace(subject, || Traced::Dma {
+                is_write: true,
+                address,
+                length,
+            });
+        }
     }
 
     #[inline(never)]
@@ -273,6 +297,8 @@ impl Host for QpHost<'_> {
         // A peer's bad key is no mistake of this driver, and must not halt its adapter.
         if is_remote(access.rights()) {
             self.queues.last_refusal = Some(denial.rule());
+            let details = self.keys.describe_denial(denial, sge, access.rights());
+            monitor.histories.of(number).denial = Some((denial.rule(), details));
         } else {
             let (rule, key, length, address) = (denial.rule(), sge.key, sge.length, sge.address);
             let rule = format_args!("{rule} (L_Key {key:#x}, {length} bytes at {address:#x})");
@@ -357,6 +383,15 @@ impl Host for QpHost<'_> {
             let subject = Subject::new(self.queues.number(), Some(id));
             (self.guest.monitor).trace(subject, || Traced::Fetched { operation, length });
         }
+    }
+
+    fn failed(&mut self, request: FailedRequest) {
+        let history = self.guest.monitor.histories.of(self.queues.number());
+        (history.request, history.obstacle) = (Some(request), None);
+    }
+
+    fn refused(&mut self, reason: &'static str) {
+        self.queues.last_refusal = Some(reason);
     }
 
     fn malformed(&mut self, rule: &'static str) {

@@ -3,15 +3,22 @@
 use ehca_mmio::PAGE_SIZE;
 use ehca_mmio::completion::Status;
 use ehca_mmio::control::QpState;
-use ehca_mmio::hypercall::QpKind;
+use ehca_mmio::hypercall::{QpKind, ResourceType};
 use ehca_mmio::query::ErrorCause;
 use ehca_qp::{QueuePair, Transport};
 
 use super::adapter::Hca;
+use super::causes::is_refused;
+use super::completions::{Cq, Level};
 use super::ethernet::page_of;
+use super::events::Eq;
+use super::keys::{Grant, Keys, RegionKind};
 use super::queue_pairs::Qp;
+use super::table::Handle;
 use crate::network::address_of;
-use crate::status::{AdapterStatus, PortStatus, QpStatus};
+use crate::status::{AdapterStatus, CqStatus, EqStatus, KeyStatus, PortStatus, QpStatus};
+
+const LISTED_KEYS: usize = 4096;
 
 /// Says what keeps the peer of a queue pair from answering.
 type Obstacle<'a> = &'a dyn Fn(&QueuePair) -> Option<String>;
@@ -49,6 +56,17 @@ impl Hca {
             queue_pairs: (self.qps.iter())
                 .map(|(number, qp)| self.qp_status(number, qp, obstacle))
                 .collect(),
+            cqs: (self.completions.queues.iter())
+                .map(|(number, cq)| self.cq_status(number, cq))
+                .collect(),
+            eqs: (self.events.queues.iter())
+                .map(|(number, eq)| self.eq_status(number, eq))
+                .collect(),
+            keys: self.key_statuses(),
+            half_written: (self.unfinished_stores().iter())
+                .map(|it| format!("{} of {}", it.place, it.resource))
+                .collect(),
+            past_failures: self.monitor.histories.past_failures.clone().into(),
             counters: self.monitor.counters,
             mistakes: self.monitor.mistakes.to_vec(),
         }
@@ -80,18 +98,97 @@ impl Hca {
             sends: transport.outstanding_sends(),
             receives: qp.queues.waiting_receives(),
             retries: transport.retries(),
-            stall: self.stall(qp, obstacle),
-            last_refusal: qp.queues.last_refusal.map(Into::into),
+            stall: match (
+                self.stall(number, qp, obstacle),
+                self.missing_doorbell(number, qp),
+            ) {
+                (Some(stall), Some(unannounced)) => Some(format!("{stall}; {unannounced}")),
+                (stall, unannounced) => stall.or(unannounced),
+            },
+            last_refusal: self.refusal(number),
+            pd: qp.queues.pd,
+            cqs: qp.queues.cqs,
+            failure: self.failure(number),
+            no_completion: self.unsignalled_request(number, qp),
         }
     }
 
+    fn cq_status(&self, number: u32, cq: &Cq) -> CqStatus {
+        CqStatus {
+            number,
+            handle: self.completions.queues.handle(number).into(),
+            page: (self.offer.cq_pages() + u64::from(number)) * PAGE_SIZE,
+            eq: cq.affiliation.eq,
+            slots: cq.ring.slots(),
+            written: cq.produced,
+            unread: cq.peek_unread(&self.memory),
+            armed: cq.peek_armed(&self.memory).map(|level| match level {
+                Level::Any => "any".into(),
+                Level::Solicited => "solicited".into(),
+            }),
+            event_pending: cq.pending,
+            cause: (cq.cause != ErrorCause::NONE).then(|| cq.cause.to_string()),
+            no_event: self.missing_event(cq),
+        }
+    }
+
+    fn eq_status(&self, number: u32, eq: &Eq) -> EqStatus {
+        EqStatus {
+            number,
+            handle: self.events.queues.handle(number).into(),
+            is_notification_queue: eq.is_notification_queue,
+            vector: eq.vector,
+            slots: eq.ring.slots(),
+            written: eq.produced,
+        }
+    }
+
+    fn key_statuses(&self) -> Vec<KeyStatus> {
+        let status = |handle: Handle, grant: Grant, defect: Option<&str>| KeyStatus {
+            handle: handle.into(),
+            is_window: handle.kind == ResourceType::MW,
+            key: grant.key,
+            pd: grant.pd,
+            address: grant.address,
+            length: grant.length,
+            rights: grant.rights.iter_names().map(|it| it.0.into()).collect(),
+            defect: defect.map(Into::into),
+        };
+        let Keys { regions, windows } = &self.keys;
+        let of_regions = regions.iter().take(LISTED_KEYS).map(|(number, region)| {
+            let defect = match region.kind {
+                RegionKind::Fast { is_valid: false } => Some("not valid"),
+                _ => (region.missing_pages() > 0).then_some("half-registered"),
+            };
+            status(regions.handle(number), region.grant, defect)
+        });
+        let of_windows = windows.iter().take(LISTED_KEYS).map(|(number, window)| {
+            let defect = window.region.is_none().then_some("not bound");
+            status(windows.handle(number), window.grant, defect)
+        });
+        of_regions.chain(of_windows).collect()
+    }
+
+    fn failure(&self, number: u32) -> Option<String> {
+        let (request, history) = (
+            self.describe_failed_request(number)?,
+            self.monitor.histories.get(number)?,
+        );
+        Some(match (&history.obstacle, history.request) {
+            (Some(obstacle), Some(it)) if is_refused(it.status) => format!("{request}; {obstacle}"),
+            _ => request,
+        })
+    }
+
     /// Why a queue pair's work is not moving.
-    fn stall(&self, qp: &Qp, obstacle: Obstacle) -> Option<String> {
+    fn stall(&self, number: u32, qp: &Qp, obstacle: Obstacle) -> Option<String> {
         let (transport, own) = (&qp.transport, self.own_stall(qp));
         let obstacle = || obstacle(transport);
         // Retries run out long before a person can ask why.
-        let gave_up = transport.cause() == ErrorCause::WORK_REQUEST && transport.retries() > 0;
-        if gave_up && let Some(obstacle) = obstacle() {
+        if let Some(history) = self.monitor.histories.get(number)
+            && history.request.is_some_and(|it| !is_refused(it.status))
+            && let Some(obstacle) = &history.obstacle
+        {
             return Some(format!("it failed after retries; {obstacle}"));
         }
         let is_sending =

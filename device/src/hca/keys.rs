@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use ehca_mmio::decode::Number;
 use ehca_mmio::hypercall::{PageSize, ResourceType, Rights};
 use ehca_qp::{Sge, Span};
 
@@ -349,6 +350,27 @@ impl Keys {
             0 => Ok(()),
             _ => Err((Denial::OutOfBounds, Sge::default())),
         }
+    }
+
+    /// A peer's access that was denied, beside what its key grants.
+    pub(super) fn describe_denial(&self, denial: Denial, range: Sge, needed: Rights) -> String {
+        let rights = |rights: Rights| Number(rights.bits().into(), Rights::CONSTANTS.values);
+        let (key, length, address) = (range.key, range.length, range.address);
+        let grant = (self.regions.get(key >> 8).map(|region| region.grant))
+            .or(self.windows.get(key >> 8).map(|window| window.grant));
+        let granted = match (denial, grant.filter(|grant| grant.key == key)) {
+            (Denial::NoRight, Some(grant)) if grant.rights.is_empty() => {
+                ", which has no rights".into()
+            }
+            (Denial::NoRight, Some(grant)) => format!(", which has {}", rights(grant.rights)),
+            (Denial::OtherDomain, Some(grant)) => format!(", which is in PD {}", grant.pd),
+            (Denial::OutOfBounds, Some(grant)) => {
+                format!(", which has {} bytes at {:#x}", grant.length, grant.address)
+            }
+            _ => String::new(),
+        };
+        let (rule, needed) = (denial.rule(), rights(needed));
+        format!("{rule} ({needed} of {length} bytes at {address:#x} with R_Key {key:#x}{granted})")
     }
 
     pub(super) fn set_window_region(&mut self, window: u32, region: Option<u32>) {

@@ -8,19 +8,27 @@
 //! | `saved`, `stop` | Saving and restoring, and what a stop needs |
 //! | `registers`, `firmware` | What the driver calls: MMIO and hypercalls |
 //! | `traffic`, `operate`, `inspect`, `prefetch` | What the subnet calls |
+//! | `checks`, `causes` | Conformance mode; why a driver may be waiting in vain |
+//! | `dump`, `arguments` | Rings and hypercalls, decoded |
 //! | `doorbells`, `quirks`, `ethernet` | How posted work is noticed; allowances for IBM's driver; the RoCE extension |
 //! | `adapter` | The parts together, and the one way to call a queue pair's transport |
 //! | `host` | The parts, as that transport sees them |
 //! | `key_changes` | What work requests do to keys |
 //! | `queue_pairs`, `work_queues`, `completions`, `keys`, `ports`, `events`, `schedule` | The parts, which can be borrowed apart |
-//! | `monitor`, `ring`, `table`, `scatter` | What the parts are made of |
+//! | `monitor`, `audit`, `history`, `ring`, `table`, `scatter` | What the parts are made of |
 
 mod adapter;
+mod arguments;
+mod audit;
+mod causes;
+mod checks;
 mod completions;
 mod doorbells;
+mod dump;
 mod ethernet;
 mod events;
 mod firmware;
+mod history;
 mod host;
 mod inspect;
 mod key_changes;
@@ -42,6 +50,8 @@ mod traffic;
 mod work_queues;
 
 pub(crate) use adapter::Hca;
+pub(crate) use causes::is_refused;
+pub(crate) use history::Doubt;
 pub(crate) use monitor::Monitor;
 pub(crate) use ports::{Identity, MULTICAST_LIDS, RoceOffer, VENDOR};
 pub(crate) use registers::place_name;

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use ehca_qp::{Burst, Header, Nanos, Packet};
 
+use super::audit::Audit;
+use super::history::{Doubt, Histories};
 use crate::memory::{Unreachable, Why};
 use crate::mistake::{Mistake, Mistakes};
 use crate::status::Counters;
@@ -21,17 +23,52 @@ pub(crate) struct Monitor {
     pub(crate) halted: bool,
     pub(crate) counters: Counters,
     pub(crate) mistakes: Mistakes,
-    pub(crate) tracer: Tracer,
+    pub(super) tracer: Tracer,
+    /// It has one in conformance mode.
+    pub(super) audit: Option<Box<Audit>>,
+    /// The tracer or the audit follows events. The data path tests nothing else for either.
+    pub(super) is_followed: bool,
+    /// While events are followed, the request that the arriving packets belong to.
+    pub(super) arriving: Option<u64>,
+    pub(super) histories: Histories,
+    /// Its guest has not set Bus Master Enable.
+    pub(crate) lacks_mastering: bool,
 }
 
 impl Monitor {
     #[inline]
     pub(crate) fn is_tracing(&self) -> bool {
-        self.tracer.is_on()
+        self.is_followed
+    }
+
+    pub(crate) fn set_tracer(&mut self, tracer: Tracer) {
+        self.tracer = tracer;
+        self.count_followers();
+    }
+
+    /// Becomes what it was, with the readers that it has now.
+    pub(crate) fn go_back_to(&mut self, earlier: &Self) {
+        let now = std::mem::replace(self, earlier.clone());
+        self.set_tracer(now.tracer);
+    }
+
+    /// Ends what is remembered of a queue pair that starts afresh or is freed.
+    pub(super) fn forget_qp(&mut self, number: u32) {
+        self.histories.end(number);
+        if let Some(audit) = &mut self.audit {
+            audit.started.remove(&number);
+        }
+    }
+
+    pub(super) fn count_followers(&mut self) {
+        self.is_followed = self.tracer.is_on() || self.audit.is_some();
+        if !self.is_followed {
+            self.histories.forget_all_entries();
+        }
     }
 
     #[inline]
-    pub(super) fn trace(&mut self, subject: Subject, what: impl FnOnce() -> Traced) {
+    pub(crate) fn trace(&mut self, subject: Subject, what: impl FnOnce() -> Traced) {
         if self.is_tracing() {
             self.emit(subject, what());
         }
@@ -39,6 +76,14 @@ impl Monitor {
 
     #[cold]
     fn emit(&mut self, subject: Subject, what: Traced) {
+        if let Some(audit) = &mut self.audit {
+            audit.report.count(&what);
+            if let (Traced::Fetched { .. }, Some(number)) = (&what, subject.qp)
+                && audit.started.insert(number)
+            {
+                self.histories.doubts.push((number, Doubt::Settings));
+            }
+        }
         self.tracer.emit(&TraceEvent {
             time: Duration::from_nanos(self.now),
             adapter: self.index,
@@ -46,6 +91,7 @@ impl Monitor {
             work_request: subject.work_request,
             what,
         });
+        self.count_followers();
     }
 
     /// Traces each packet of some bursts.
@@ -62,13 +108,34 @@ impl Monitor {
         }
     }
 
+    /// Reports a mistake that hardware would let pass, so that it halts nothing.
     #[cold]
-    pub(super) fn report(&mut self, subject: Subject, mistake: Mistake) {
+    pub(super) fn remark(&mut self, subject: Subject, mistake: Mistake) {
+        if let Some(audit) = &mut self.audit {
+            audit.report.add_finding(self.index, &mistake);
+        }
         self.trace(subject, || Traced::Mistake {
             mistake: mistake.clone().into(),
         });
         self.counters.mistakes += 1;
         self.mistakes.add(self.index, self.now, mistake);
+    }
+
+    #[cold]
+    pub(super) fn remark_on_qp(
+        &mut self,
+        number: u32,
+        place: impl Display,
+        rule: impl Display,
+        cure: &str,
+    ) {
+        let mistake = Mistake::new(place, format_args!("QP {number}"), rule, cure);
+        self.remark(Subject::new(number, None), mistake);
+    }
+
+    #[cold]
+    pub(super) fn report(&mut self, subject: Subject, mistake: Mistake) {
+        self.remark(subject, mistake);
         if self.strict && !std::mem::replace(&mut self.halted, true) {
             let index = self.index;
             log::error!("adapter {index}: halted by a driver mistake in strict mode");

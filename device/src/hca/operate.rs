@@ -26,6 +26,7 @@ impl Hca {
 
     /// Frees every resource. Its memory, its reports, a pause and what the subnet has given it stay.
     pub(crate) fn reset(&mut self) {
+        self.check_before_reset();
         let new = Self::new(
             self.monitor.index,
             self.identity,
@@ -37,6 +38,7 @@ impl Hca {
         self.monitor.halted = false;
         self.ports.reset();
         self.address_ports();
+        self.forget_resources();
         self.memory.refresh();
     }
 

@@ -31,6 +31,8 @@ pub(super) struct Qp {
     pub(super) wakes_on_timer: bool,
     /// Sends have been rung for in ERR, where they are not counted.
     pub(super) has_late_sends: bool,
+    /// Its rings have never been rewound, so whatever is in a slot that it has not reached is new.
+    pub(super) is_new: bool,
 }
 
 impl Qp {
@@ -45,6 +47,7 @@ impl Qp {
             timer: NEVER,
             wakes_on_timer: false,
             has_late_sends: false,
+            is_new: true,
         }
     }
 

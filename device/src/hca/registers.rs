@@ -20,6 +20,11 @@ use crate::trace::{Subject, Traced};
 /// The most upper halves that wait at once: more than a guest has CPUs.
 const MAX_HALVES: usize = 1024;
 
+const UPPER_ALONE: &str =
+    "it is half-written: a 32-bit store to its upper half was never followed by the lower";
+const STORE_WHOLE: &str =
+    "store all 64 bits, as writeq() does, or the upper half and then the lower";
+
 /// Whose registers an offset is among.
 #[derive(Clone, Copy)]
 enum Owner {
@@ -161,8 +166,35 @@ impl Hca {
         }
     }
 
+    #[cold]
+    fn count_access(&mut self, bar: Bar, offset: u64, length: usize) {
+        for index in 0..length.div_ceil(8) as u64 {
+            let register = self.word(bar, offset.saturating_add(8 * index)).register();
+            if let (Some(audit), Some(register)) = (&mut self.monitor.audit, register) {
+                audit.report.count_register(register.name);
+            }
+        }
+    }
+
+    /// A mistake for each upper half that waits for its lower one.
+    pub(super) fn unfinished_stores(&self) -> Vec<Mistake> {
+        let words = (self.setup.halves.keys()).map(|&(bar, offset)| self.word(bar, offset));
+        words
+            .map(|word| word.mistake(UPPER_ALONE, STORE_WHOLE))
+            .collect()
+    }
+
+    fn check_half(&mut self, word: Word, rule: &str) {
+        if self.monitor.audit.is_some() {
+            (self.monitor).remark(word.subject(), word.mistake(rule, STORE_WHOLE));
+        }
+    }
+
     #[inline]
     pub(crate) fn mmio_read(&mut self, bar: Bar, offset: u64, data: &mut [u8]) {
+        if self.monitor.is_tracing() {
+            self.count_access(bar, offset, data.len());
+        }
         match (data.len(), offset % 8) {
             (length @ 8.., 0) if length % 8 == 0 => {
                 for (index, bytes) in (0..).zip(data.as_chunks_mut().0) {
@@ -184,6 +216,9 @@ impl Hca {
 
     #[inline]
     pub(crate) fn mmio_write(&mut self, bar: Bar, offset: u64, data: &[u8], faults: &mut Faults) {
+        if self.monitor.is_tracing() {
+            self.count_access(bar, offset, data.len());
+        }
         match (data, offset % 8) {
             (&[a, b, c, d], 0 | 4) => {
                 self.store_half(bar, offset, u32::from_be_bytes([a, b, c, d]), faults)
@@ -207,11 +242,20 @@ impl Hca {
             if halves.len() == MAX_HALVES {
                 halves.pop_first();
             }
-            halves.insert(key, half);
+            if halves.insert(key, half).is_some() {
+                self.check_half(word, UPPER_ALONE);
+            }
         } else {
             // What a load of r3 gives is a return code, and no part of the next opcode.
             let is_call = key == (Bar::Control, bar0::r3::OFFSET);
-            let upper = match halves.remove(&key) {
+            let upper = halves.remove(&key);
+            if upper.is_none() {
+                self.check_half(
+                    word,
+                    "it is half-written: a 32-bit store to its lower half came alone",
+                );
+            }
+            let upper = match upper {
                 Some(upper) => u64::from(upper) << 32,
                 None if is_call => 0,
                 None => self.load(word) & !0xffff_ffff,

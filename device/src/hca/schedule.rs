@@ -21,6 +21,8 @@ pub(crate) struct Outlook {
     pub(crate) watched: usize,
     /// Interrupts may be owed.
     pub(crate) must_notify: bool,
+    /// It has questions about its peers.
+    pub(crate) has_doubts: bool,
 }
 
 /// Deadlines, earliest first. An entry that its queue pair no longer awaits stays until it is swept.

@@ -79,6 +79,7 @@ impl Hca {
         // A trace is easier to follow with each message from start to end.
         if self.monitor.is_tracing() {
             limit.bursts = 1;
+            self.check_next_send(number);
         }
         let progress = self.with_transport(number, |transport, host| {
             transport.transmit(batch, limit, host)
@@ -128,6 +129,10 @@ impl Hca {
             1 => self.ports.links[index].alias,
             number => self.qps.get(number).map(|_| number),
         };
+        if let Some(number) = number.filter(|_| self.monitor.is_tracing()) {
+            self.monitor.arriving = delivery.work_request;
+            self.check_awaiting(number, &delivery.bursts[0]);
+        }
         match number {
             Some(number) => self.receive_on(number, delivery, port),
             None => self.drop_all(delivery, "there is no such queue pair"),
@@ -150,6 +155,7 @@ impl Hca {
         {
             let port = self.qps[number].transport.port();
             if self.is_active(port) {
+                self.monitor.arriving = delivery.work_request;
                 unreadable = unreadable.or(self.receive_on(number, delivery, port).unreadable);
             }
             count += 1;
@@ -211,9 +217,11 @@ impl Hca {
         };
         let qp = &mut self.qps[number];
         // What led to the error state says more than the packets that came after.
-        if qp.state() != QpState::ERR || qp.queues.last_refusal.is_none() {
+        let has_failed = qp.state() == QpState::ERR || discard == Discard::AFTER_FAILURE;
+        if !has_failed || qp.queues.last_refusal.is_none() {
             qp.queues.last_refusal = Some(reason);
         }
+        self.check_refusal(number, reason);
         self.count_dropped(Some(number), refused, reason);
     }
 

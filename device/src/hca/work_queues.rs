@@ -10,7 +10,9 @@ use ehca_mmio::extension::QpShadow;
 use ehca_mmio::query::ErrorCause;
 
 use super::events::{Affiliation, Guest};
+use super::history::{Digest, WRITE_FIRST, copy_entry, header_of, shows_changes};
 use super::ring::Ring;
+use crate::dump::RingKind;
 use crate::memory::Memory;
 use crate::trace::{Subject, Traced};
 
@@ -163,13 +165,29 @@ impl WorkQueues {
         entries: Range<u64>,
         guest: &mut Guest,
     ) {
+        let (number, monitor) = (self.number(), &mut *guest.monitor);
+        let kind = match register {
+            "qpx_sqa" | "sq_total" => RingKind::Send,
+            _ => RingKind::Receive,
+        };
         for entry in entries {
-            let mut id = [0; 8];
-            let read = guest.memory.peek(ring.address(entry), &mut id);
-            let subject = Subject::new(self.number(), read.ok().map(|()| u64::from_be_bytes(id)));
-            guest
-                .monitor
-                .trace(subject, || Traced::Doorbell { register, entry });
+            let copy = copy_entry(ring, entry, guest.memory).ok();
+            let id = copy.as_ref().map(|it| header_of(it).work_request_id.get());
+            monitor.trace(Subject::new(number, id), || Traced::Doorbell {
+                register,
+                entry,
+                address: ring.address(entry),
+            });
+            let copy = copy.filter(|_| shows_changes(guest.memory));
+            let Some(digest) = copy.as_deref().map(Digest::of) else {
+                continue;
+            };
+            (monitor.histories).announce((number, kind, ring.slot(entry)), entry, digest);
+            // A receive with no id and no buffer is all zeros too.
+            if digest.is_blank && kind == RingKind::Send && monitor.audit.is_some() {
+                let rule = digest.describe_change(&kind.name(number), ring.slot(entry));
+                monitor.remark_on_qp(number, register, rule, WRITE_FIRST);
+            }
         }
     }
 

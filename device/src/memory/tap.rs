@@ -143,6 +143,10 @@ impl Tap {
         Ok(old)
     }
 
+    pub(crate) fn is_replaying(&self) -> bool {
+        self.stand_in.is_some()
+    }
+
     /// In a replay, what is known of the memory.
     pub(crate) fn recall(&self, address: u64, into: &mut [u8]) -> Option<Outcome> {
         Some(self.stand_in.as_ref()?.recall(address, into))

@@ -137,6 +137,11 @@ impl ConfigSpace {
         self.get(COMMAND, 2) & BUS_MASTER != 0
     }
 
+    /// Whether the guest can reach the BARs, and has not allowed DMA.
+    pub(super) fn lacks_mastering(&self) -> bool {
+        self.get(COMMAND, 2) & (MEMORY_SPACE | BUS_MASTER) == MEMORY_SPACE
+    }
+
     pub(super) fn reset_requested(&self) -> bool {
         self.get(DEVICE_CONTROL, 2) & INITIATE_RESET != 0
     }

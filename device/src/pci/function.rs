@@ -73,6 +73,12 @@ impl PciFunction {
         if state.config.reset_requested() {
             return self.reset_locked(&mut state);
         }
+        let lacks_mastering = state.config.lacks_mastering();
+        self.adapter.set_lacks_mastering(lacks_mastering);
+        // Linux does so when it unbinds a driver. Before a reset, memory decoding goes off too.
+        if was_master && lacks_mastering {
+            self.adapter.driver_unloaded();
+        }
         if state.config.bus_master() != was_master {
             state.mastering_revoked = was_master;
             self.apply_pause(&state);
@@ -148,6 +154,7 @@ impl PciFunction {
     }
 
     pub(super) fn apply_pause(&self, state: &State) {
+        (self.adapter).set_lacks_mastering(state.config.lacks_mastering());
         if state.paused_by_vmm || state.mastering_revoked {
             self.adapter.pause();
         } else {

@@ -91,13 +91,7 @@ impl Replay {
         self.subnet().restore(&to.subnet)?;
 
         for (&index, monitor) in &to.monitors {
-            (self.subnet().lock().fabric).with(index, |hca, _| {
-                let tracer = std::mem::take(&mut hca.monitor.tracer);
-                hca.monitor = Monitor {
-                    tracer,
-                    ..monitor.clone()
-                };
-            });
+            (self.subnet().lock().fabric).with(index, |hca, _| hca.monitor.go_back_to(monitor));
         }
         // What has been written since then is no effect of the next event.
         self.collect_effects();

@@ -138,6 +138,9 @@ pub(crate) struct Cq {
     pub(crate) total_offset: u32,
     pub(crate) owed: bool,
     pub(crate) armings: u64,
+    /// Completions since the last one that it was armed for.
+    #[serde(default)]
+    pub(crate) unannounced: u32,
 }
 
 #[derive(Serialize, Deserialize)]

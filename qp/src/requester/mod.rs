@@ -20,7 +20,7 @@ use ehca_mmio::work::{Operation, WorkFlags};
 
 use crate::queue_pair::FLUSH_BATCH;
 use crate::work::{SendCopy, SendEntry, Work, changes_a_key, fetches};
-use crate::{Host, Psn, QueuePair, Request, Transport};
+use crate::{FailedRequest, Host, Psn, QueuePair, Request, Transport};
 use flow::Flow;
 use timer::Timer;
 
@@ -215,6 +215,17 @@ impl QueuePair {
         self.requester.posted - self.requester.completed
     }
 
+    /// The numbers of the send entries that have started and not completed.
+    pub fn started_sends(&self) -> std::ops::Range<u64> {
+        let completed = self.requester.completed;
+        completed..completed + self.requester.window.len() as u64
+    }
+
+    /// The oldest PSN that has not been acknowledged, and the one after the highest that has been sent.
+    pub fn unacknowledged(&self) -> (Psn, Psn) {
+        (self.requester.unacked, self.requester.high_psn)
+    }
+
     /// Announces `count` new send entries. The caller has checked that the ring holds them.
     #[inline]
     pub fn post_sends(&mut self, count: u64) {
@@ -277,7 +288,14 @@ impl QueuePair {
     }
 
     /// Completes the oldest outstanding entry in error, and stops the queue.
+    #[cold]
     fn fail_send(&mut self, started: Started, status: Status, host: &mut impl Host) {
+        host.failed(FailedRequest {
+            id: started.id,
+            operation: started.operation,
+            status,
+            unacknowledged: self.requester.unacked,
+        });
         self.complete_send(&started, status, host);
         if self.config.transport == Transport::Rc {
             return self.enter_error(ErrorCause::WORK_REQUEST, Status::RECEIVE_FLUSHED, host);

@@ -26,7 +26,9 @@ impl QueuePair {
         if unanswered < self.responder.depth.into() {
             Ok(())
         } else {
-            Err(Fatal::INVALID)
+            Err(Fatal::invalid(
+                "more reads and atomics are outstanding than rdma_nr_atomic_resp_res allows",
+            ))
         }
     }
 
@@ -41,7 +43,7 @@ impl QueuePair {
     ) -> Result<u32, Fatal> {
         self.check_depth()?;
         if source.length > MAX_MESSAGE {
-            return Err(Fatal::INVALID);
+            return Err(Fatal::OVERSIZED);
         }
         self.allow(Access::RemoteRead)?;
         // Nothing after a bad read may be carried out. A held one can still be poked right.
@@ -180,7 +182,10 @@ impl QueuePair {
             let mut burst = read.part(entry.next, count);
             match self.gather_slot(index, burst.payload, spans, host) {
                 Ok(payload) => burst.payload = payload,
-                Err(fatal) => return self.refuse_answer(index, burst.psn, fatal),
+                Err(fatal) => {
+                    host.refused(fatal.reason);
+                    return self.refuse_answer(index, burst.psn, fatal);
+                }
             }
             burst
         };
@@ -240,8 +245,10 @@ impl QueuePair {
         .map_err(|error| Fatal::access(host.report(error)))
     }
 
-    pub(crate) fn response_unreadable(&mut self, psn: Psn) {
-        self.abandon_answers(psn, Fatal::access(Denied("its memory is out of reach")));
+    pub(crate) fn response_unreadable(&mut self, psn: Psn, host: &mut impl Host) {
+        let fatal = Fatal::access(Denied("its memory is out of reach"));
+        host.refused(fatal.reason);
+        self.abandon_answers(psn, fatal);
     }
 
     /// Sends a NAK for `psn` in place of everything that is due.

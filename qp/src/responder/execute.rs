@@ -25,8 +25,10 @@ impl QueuePair {
             (false, true) => (1..=room).contains(&length),
             (true, true) => length <= room,
         };
-        if burst.first != is_idle || !fills_its_packets {
-            return Err(Fatal::INVALID.into());
+        if burst.first != is_idle {
+            return Err(Fatal::OUT_OF_TURN.into());
+        } else if !fills_its_packets {
+            return Err(Fatal::invalid("its length does not fit the path MTU").into());
         }
         let is_reliable = self.config.transport == Transport::Rc;
         let msn = (self.responder.msn + u32::from(burst.last)) & 0xff_ffff;
@@ -36,7 +38,7 @@ impl QueuePair {
                 let received = match self.responder.incoming {
                     Incoming::Nothing => 0,
                     Incoming::Send { received } => received,
-                    Incoming::Write { .. } => return Err(Fatal::INVALID.into()),
+                    Incoming::Write { .. } => return Err(Fatal::OUT_OF_TURN.into()),
                 };
                 self.execute_send(arrival, burst, (received, extra), host)?;
                 (burst.packets, is_reliable)
@@ -46,7 +48,7 @@ impl QueuePair {
                 (burst.packets, is_reliable)
             }
             Request::Read { .. } | Request::Atomic { .. } if !is_reliable => {
-                return Err(Fatal::INVALID.into());
+                return Err(Fatal::invalid("reads and atomics need RC").into());
             }
             Request::Read { source } => (self.accept_read(burst.psn, source, msn, host)?, false),
             Request::Atomic {
@@ -138,7 +140,9 @@ impl QueuePair {
     #[inline(never)]
     fn invalidate(&self, key: u32, host: &mut impl Host) -> Result<(), Fatal> {
         if !self.has(Features::FAST_REGISTRATION) {
-            return Err(Fatal::INVALID);
+            return Err(Fatal::invalid(
+                "it invalidates a key, and fast registration has not been accepted",
+            ));
         }
         (host.invalidate_for_peer(key)).map_err(Fatal::access_with_receive)
     }
@@ -154,11 +158,13 @@ impl QueuePair {
         let (target, received) = match self.responder.incoming {
             Incoming::Nothing => (named, 0),
             Incoming::Write { target, received } => (target, received),
-            Incoming::Send { .. } => return Err(Fatal::INVALID.into()),
+            Incoming::Send { .. } => return Err(Fatal::OUT_OF_TURN.into()),
         };
         let (length, left) = (burst.payload.length, target.length - received);
-        if target.length > MAX_MESSAGE || length > left || burst.last != (length == left) {
-            return Err(Fatal::INVALID.into());
+        if target.length > MAX_MESSAGE {
+            return Err(Fatal::OVERSIZED.into());
+        } else if length > left || burst.last != (length == left) {
+            return Err(Fatal::invalid("its packets do not add up to the write's length").into());
         }
         self.allow(Access::RemoteWrite)?;
         // The whole range is checked before the first byte moves. With no bytes, key and address mean nothing.
@@ -216,7 +222,7 @@ impl QueuePair {
     ) -> Result<(), Refusal> {
         self.check_depth()?;
         if !address.is_multiple_of(8) {
-            return Err(Fatal::INVALID.into());
+            return Err(Fatal::invalid("the atomic's address is not aligned to 8 bytes").into());
         }
         self.allow(Access::RemoteAtomic)?;
         let update = |bytes| {

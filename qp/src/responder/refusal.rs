@@ -26,34 +26,45 @@ impl Fatal {
         status: Status::RECEIVE_OPERATION,
         reason: "it is an invalid request",
     };
-    pub(super) const FORBIDDEN: Self = Self {
-        reason: "the queue pair's access flags forbid it",
-        ..Self::INVALID
-    };
+    pub(super) const FORBIDDEN: Self = Self::invalid("the queue pair's access flags forbid it");
+    pub(super) const OUT_OF_TURN: Self =
+        Self::invalid("its opcode does not follow from the packet before it");
+    pub(super) const OVERSIZED: Self = Self::invalid("the message is longer than 2 GiB");
     pub(super) const OPERATION: Self = Self {
         syndrome: Syndrome::OperationError,
         cause: ErrorCause::OPERATION,
         status: Status::RECEIVE_FLUSHED,
-        reason: "the receive cannot take it",
+        reason: "its read slot no longer has the length that was asked for",
     };
     pub(super) const BAD_BUFFER: Self = Self {
         cause: ErrorCause::WORK_REQUEST,
         status: Status::RECEIVE_PROTECTION,
+        reason: "the receive's scatter list cannot be written to",
         ..Self::OPERATION
     };
     pub(super) const TOO_LONG: Self = Self {
         syndrome: Syndrome::InvalidRequest,
         status: Status::RECEIVE_LENGTH,
+        reason: "the message is longer than the receive",
         ..Self::BAD_BUFFER
     };
     const BAD_ENTRY: Self = Self {
         status: Status::RECEIVE_OPERATION,
+        reason: "the receive's entry is malformed",
         ..Self::BAD_BUFFER
     };
     const BAD_RING: Self = Self {
         cause: ErrorCause::DMA,
+        reason: "the receive ring is out of reach",
         ..Self::OPERATION
     };
+
+    pub(super) const fn invalid(reason: &'static str) -> Self {
+        Self {
+            reason,
+            ..Self::INVALID
+        }
+    }
 
     pub(super) fn access(Denied(reason): Denied) -> Self {
         Self {

@@ -60,7 +60,7 @@ impl QueuePair {
     ) -> Result<(), Discard> {
         let responder = &mut self.responder;
         if responder.failing.is_some() {
-            return Err(Discard::Other("the responder has failed"));
+            return Err(Discard::AFTER_FAILURE);
         }
         if self.state == QpState::RTR && !std::mem::replace(&mut responder.established, true) {
             host.raise(EventCode::COMMUNICATION_ESTABLISHED);

@@ -77,7 +77,7 @@ fn a_batch_that_runs_out_of_receives_gets_an_rnr_nak_where_they_ran_out() {
 fn a_message_that_is_too_long_ends_rc_and_is_dropped_by_uc() {
     let (batch, dropped) = (
         [send(0, 9), send(1, 8)],
-        "drop 0: the receive cannot take it",
+        "drop 0: the message is longer than the receive",
     );
     let mut end = receiving(Transport::Uc, &[8]);
     end.receive(&batch);

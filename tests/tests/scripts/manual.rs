@@ -82,3 +82,8 @@ fn the_page_on_scripts() {
 fn the_page_on_debugging() {
     follow("debugging.md");
 }
+
+#[test]
+fn the_page_on_conformance() {
+    follow("conformance-mode.md");
+}

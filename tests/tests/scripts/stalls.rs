@@ -42,8 +42,10 @@ fn the_cause_is_named_both_while_it_waits_and_after_it_has_given_up() {
 #[test]
 fn first_psns_that_differ_are_named() {
     assert_eq!(
-        stalls("connect_to(qa, 4, 6, psn=5)\nconnect_to(qb, 2, 6, psn=500)")[0],
-        "it waits for a response; the peer expects PSN 500, but ours is at 6"
+        stalls("connect_to(qa, 4, 6, psn=5)\nconnect_to(qb, 2, 6, psn=500)"),
+        ["it waits for a response", "it failed after retries"].map(|own| {
+            format!("{own}; the ends disagree on the PSN: the peer expects 500, and ours is 5")
+        })
     );
 }
 

@@ -44,6 +44,13 @@ void ehca_sim_set_strict(struct ehca_sim_subnet *subnet, bool strict);
 /* Writes what `ehca status` prints. Like snprintf, it gives the whole length, and size may be 0. */
 size_t ehca_sim_status(struct ehca_sim_subnet *subnet, char *text, size_t size);
 
+/* Strict, and also reports what hardware would punish only sometimes. Those reports halt nothing. */
+void ehca_sim_set_conformance(struct ehca_sim_subnet *subnet, bool on);
+/* How many different mistakes that mode has found. */
+size_t ehca_sim_findings(struct ehca_sim_subnet *subnet);
+/* Writes them, and what the drivers have used, as ehca_sim_status does. */
+size_t ehca_sim_conformance(struct ehca_sim_subnet *subnet, char *text, size_t size);
+
 /* A new adapter with no memory, or null. */
 struct ehca_sim_adapter *ehca_sim_adapter_new(struct ehca_sim_subnet *subnet);
 /* Null is ignored. */
@@ -70,6 +77,8 @@ void ehca_sim_write(struct ehca_sim_adapter *adapter, int bar, uint64_t offset, 
 /* How often a vector was raised since the last call for it. */
 uint64_t ehca_sim_take_interrupts(struct ehca_sim_adapter *adapter, uint16_t vector);
 
+/* Says that the driver has unloaded. In conformance mode, any resource that is left is then a mistake. */
+void ehca_sim_driver_unloaded(struct ehca_sim_adapter *adapter);
 /* Writes the driver's mistakes, one a line, as ehca_sim_status does. 0 means that there are none. */
 size_t ehca_sim_mistakes(struct ehca_sim_adapter *adapter, char *text, size_t size);
 

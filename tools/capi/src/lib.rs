@@ -103,6 +103,31 @@ pub extern "C" fn ehca_sim_set_strict(subnet: &Subnet, strict: bool) {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn ehca_sim_set_conformance(subnet: &Subnet, is_on: bool) {
+    subnet.set_conformance(is_on);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ehca_sim_findings(subnet: &Subnet) -> usize {
+    subnet.conformance().findings.len()
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ehca_sim_conformance(
+    subnet: &Subnet,
+    text: *mut c_char,
+    size: usize,
+) -> usize {
+    // SAFETY: the caller gives room for `size` bytes.
+    unsafe { copy_text(&subnet.conformance().to_string(), text, size) }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ehca_sim_driver_unloaded(sim: &SimAdapter) {
+    sim.adapter.driver_unloaded();
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn ehca_sim_status(subnet: &Subnet, text: *mut c_char, size: usize) -> usize {
     // SAFETY: the caller gives room for `size` bytes.
     unsafe { copy_text(&subnet.status().to_string(), text, size) }

@@ -1,4 +1,4 @@
-/* What send.c leaves out: refusals, mistakes, strict mode and text. */
+/* What send.c leaves out: refusals, mistakes, strict and conformance modes, and text. */
 #include <assert.h>
 #include <string.h>
 
@@ -33,6 +33,14 @@ int main(void)
 	assert(QUERY() == EHCA_H_HARDWARE);
 	ehca_sim_reset(adapter);
 	assert(QUERY() == EHCA_H_SUCCESS);
+
+	ehca_sim_set_conformance(subnet, true);
+	assert(!ehca_sim_hypercall(adapter, EHCA_H_ALLOC_RESOURCE, (uint64_t[9]){ handle, EHCA_RESOURCE_TYPE_MW }));
+	assert(ehca_sim_findings(subnet) == 0);
+	ehca_sim_driver_unloaded(adapter);
+	assert(ehca_sim_findings(subnet) == 1 && QUERY() == EHCA_H_SUCCESS);
+	assert(ehca_sim_conformance(subnet, text, sizeof(text)) == strlen(text));
+	assert(strstr(text, "resources are left: MW") && strstr(text, "H_QUERY_HCA 1"));
 
 	ehca_sim_advance(subnet, UINT64_MAX);
 	ehca_sim_advance(subnet, UINT64_MAX);

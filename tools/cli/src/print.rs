@@ -9,3 +9,11 @@ pub(crate) fn print(line: impl std::fmt::Display) -> anyhow::Result<bool> {
         result => Ok(result.map(|()| true)?),
     }
 }
+
+/// Prints the report of a subnet in conformance mode, and says whether it has passed.
+pub(crate) fn conformance(subnet: &ehca_device::Subnet) -> bool {
+    let report = subnet.conformance();
+    // The verdict stands even if nobody reads this.
+    _ = print(report.to_string().trim_end());
+    report.findings.is_empty()
+}

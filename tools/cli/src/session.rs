@@ -1,12 +1,13 @@
 //! The script sessions of `ehca run`, `shell` and `replay`: where their adapters are, and how they end.
 
+use std::cell::RefCell;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Context;
-use ehca_device::Subnet;
+use ehca_device::{Conformance, Subnet};
 use ehca_script::{Error, ErrorKind, Session};
 
 use crate::{output, signals};
@@ -24,6 +25,9 @@ pub(crate) struct Target {
     /// Fail at the first driver mistake
     #[arg(long, conflicts_with = "elsewhere")]
     strict: bool,
+    /// --strict, and also fail at what hardware punishes only sometimes. At the end, print what was used
+    #[arg(long, conflicts_with = "elsewhere")]
+    conformance: bool,
     /// Print everything that the adapters do
     #[arg(long, conflicts_with = "elsewhere")]
     trace: bool,
@@ -33,6 +37,9 @@ pub(crate) struct Target {
     /// Write everything that the adapters are given, for `ehca replay`
     #[arg(long, value_name = "FILE", conflicts_with = "elsewhere")]
     record: Option<PathBuf>,
+    /// The conformance reports of the sessions so far, together.
+    #[arg(skip)]
+    report: RefCell<Conformance>,
 }
 
 impl Target {
@@ -51,6 +58,8 @@ impl Target {
             session.run("--trace", "trace()", &mut io::sink())?;
         }
         let outcome = work(&mut session)?;
+        // Before the adapters go, since a script's end is no unload.
+        self.report.borrow_mut().merge(&subnet.conformance());
         // While the adapters are still there, so that a replay ends with them to look at.
         let ends = [
             (&self.pcap, subnet.end_capture()),
@@ -66,9 +75,15 @@ impl Target {
         match (&self.dir, &self.pci) {
             (Some(directory), _) => Session::attach(directory),
             (_, Some(addresses)) => Session::pci(addresses),
+            _ if self.conformance => Ok(Session::conformance(subnet)),
             _ if self.strict => Ok(Session::strict(subnet)),
             _ => Ok(Session::new(subnet)),
         }
+    }
+
+    /// With `--conformance`, the report of all sessions.
+    pub(crate) fn report(&self) -> Option<Conformance> {
+        self.conformance.then(|| self.report.borrow().clone())
     }
 
     pub(crate) fn writes_files(&self) -> bool {

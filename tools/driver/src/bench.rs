@@ -62,6 +62,7 @@ impl Bench {
             buffer_size: 64 << 10,
             paging: Paging::default(),
             loopback: false,
+            conformance: false,
         }
     }
 
@@ -81,6 +82,7 @@ pub struct BenchBuilder {
     buffer_size: usize,
     paging: Paging,
     loopback: bool,
+    conformance: bool,
 }
 
 macro_rules! forward {
@@ -106,6 +108,8 @@ impl BenchBuilder {
         paging: Paging,
         /// Whether both sides are on one adapter.
         loopback: bool,
+        /// Whether the subnet is in [conformance mode](Subnet::set_conformance).
+        conformance: bool,
     }
 
     forward! {
@@ -120,6 +124,7 @@ impl BenchBuilder {
     /// Makes the subnet, its adapters and the connection.
     pub fn build(&self) -> Result<Bench> {
         let subnet = Subnet::new();
+        subnet.set_conformance(self.conformance);
         let open = || Context::open(LocalLink::new(&subnet, Clock::Virtual)?, self.options);
         let first = open()?;
         let second = if self.loopback {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ehca_driver::device::{self, control};
+use ehca_driver::device::{self, RingDump, RingKind, control};
 use ehca_driver::{Bar, Context, Dma, Link, Pd};
 use ehca_mmio::hypercall::{Opcode, ReturnCode};
 use ehca_mmio::{PAGE_SIZE, bar0};
@@ -150,6 +150,14 @@ impl Adapter {
         let memory = unused.slice(0, length as u64)?;
         *unused = unused.slice(pages as u64, unused.length as u64)?;
         Ok(memory)
+    }
+
+    pub(crate) fn dump(&self, kind: RingKind, number: u32) -> Outcome<RingDump> {
+        Ok(match &self.access {
+            Access::Local(adapter) => adapter.dump(kind, number)?,
+            Access::Served(server, index) => server.borrow_mut().dump(*index, kind, number)?,
+            Access::Pci(_) => unreachable!("the checker knows what is within reach"),
+        })
     }
 
     pub(crate) fn read_memory(&self, address: u64, data: &mut [u8]) -> Outcome<()> {

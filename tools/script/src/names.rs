@@ -1,12 +1,6 @@
 //! The names of registers, fields, structures and constants, from `ehca-mmio`'s tables.
 
-use ehca_mmio::completion::CompletionFlags;
-use ehca_mmio::control::{MigrationState, Mtu, QpState};
-use ehca_mmio::event::{EventCode, Notification};
-use ehca_mmio::extension::Features;
-use ehca_mmio::hypercall::{Opcode, QpKind, ReturnCode, Rights, SmallQueue};
-use ehca_mmio::query::{Capabilities, ErrorCause, PortCapabilities, PortState};
-use ehca_mmio::work::{BindRights, Operation, WorkFlags, WqeFlags};
+use ehca_mmio::hypercall::{Opcode, ReturnCode};
 use ehca_mmio::{BLOCKS, CONSTANTS, Constants, Field, LAYOUTS, Layout, Member, Register, WORDS};
 
 use crate::types::Format;
@@ -38,11 +32,6 @@ impl Set {
     pub(crate) fn value(self, name: &str) -> Option<u64> {
         let found = self.iter().find(|(own, _)| own.eq_ignore_ascii_case(name));
         found.map(|(_, value)| value)
-    }
-
-    pub(crate) fn name_of(self, value: u64) -> Option<&'static str> {
-        let found = self.iter().find(|&(_, own)| own == value);
-        found.map(|(name, _)| name)
     }
 }
 
@@ -116,40 +105,10 @@ pub(crate) fn member(layout: &Layout, name: &str) -> Option<Member> {
     members.find(|member| member.name == name)
 }
 
-/// The set that a field or member holds, where the two are not named alike. An empty owner is any.
-const MEANINGS: &[(&str, &str, Constants)] = &[
-    ("", "access_word", Rights::CONSTANTS),
-    ("", "aer", ErrorCause::CONSTANTS),
-    ("", "capabilities", PortCapabilities::CONSTANTS),
-    ("", "cause", ErrorCause::CONSTANTS),
-    ("", "features", Features::CONSTANTS),
-    ("", "hca_cap_indicators", Capabilities::CONSTANTS),
-    ("", "lr_ctl", BindRights::CONSTANTS),
-    ("", "max_mtu", Mtu::CONSTANTS),
-    ("", "optype", Operation::CONSTANTS),
-    ("", "path_migration_state", MigrationState::CONSTANTS),
-    ("", "path_mtu", Mtu::CONSTANTS),
-    ("", "phys_state", PortState::CONSTANTS),
-    ("", "pmtu", Mtu::CONSTANTS),
-    ("", "small_rq", SmallQueue::CONSTANTS),
-    ("", "small_sq", SmallQueue::CONSTANTS),
-    ("", "w_completion_flags", CompletionFlags::CONSTANTS),
-    ("", "wqef", WqeFlags::CONSTANTS),
-    ("", "wr_flag", WorkFlags::CONSTANTS),
-    ("alloc_controls", "kind", QpKind::CONSTANTS),
-    ("eqe", "code", EventCode::CONSTANTS),
-    ("hipz_query_port", "state", PortState::CONSTANTS),
-    ("neqe", "code", Notification::CONSTANTS),
-    ("qpx_c", "state", QpState::CONSTANTS),
-    ("qpx_pmstate", "state", MigrationState::CONSTANTS),
-];
-
 /// How to read and show the field or member `name` of `owner`.
 pub(crate) fn meaning(owner: &str, name: &str) -> Format {
-    let listed = (MEANINGS.iter()).find(|row| row.1 == name && ["", owner].contains(&row.0));
-    let alike = || CONSTANTS.iter().find(|set| set.name == name);
-    let constants = listed.map(|row| &row.2).or_else(alike);
-    constants.map_or(Format::Plain, |&set| Format::Named(Set::of(set)))
+    let constants = ehca_mmio::decode::meaning(owner, name);
+    constants.map_or(Format::Plain, |set| Format::Named(Set::of(set)))
 }
 
 /// Words of other languages, with what to write here.
@@ -186,16 +145,6 @@ pub(crate) fn suggest<T: AsRef<str>>(name: &str, known: impl IntoIterator<Item =
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn every_meaning_belongs_to_a_field_or_member() {
-        for &(owner, name, _) in MEANINGS {
-            let owns = |own| ["", own].contains(&owner);
-            let is_field = words().any(|word| owns(word.name) && word.field(name).is_some());
-            let is_member = (LAYOUTS.iter()).any(|l| owns(l.name) && member(l, name).is_some());
-            assert!(is_field || is_member, "{owner}.{name}");
-        }
-    }
 
     #[test]
     fn no_two_things_that_can_be_called_share_a_name() {

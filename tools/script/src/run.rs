@@ -110,6 +110,7 @@ impl Machine<'_> {
                 let mut wait = self.world.begin_wait(Duration::from_nanos(limit));
                 while let Some(values) = self.doubt(condition)? {
                     if !self.world.tick(&mut wait, self.out)? {
+                        self.world.has_timed_out = true;
                         fail!(
                             "still not so after {}\n{values}",
                             show::quantity(limit, Type::Time)

@@ -14,7 +14,7 @@ use ehca_driver::device::control;
 
 use crate::check::{Checker, Scope};
 use crate::code::Step;
-use crate::error::{Error, ErrorKind, Problem, printable};
+use crate::error::{Error, ErrorKind, Failure, Problem, printable};
 use crate::run::Machine;
 use crate::sources::Sources;
 use crate::value::Value;
@@ -57,6 +57,12 @@ impl Session {
         let mut session = Self::new(subnet);
         session.world.own().is_strict = true;
         session
+    }
+
+    /// The same in [conformance mode](Subnet::set_conformance), whose report the subnet gives.
+    pub fn conformance(subnet: &Subnet) -> Self {
+        subnet.set_conformance(true);
+        Self::strict(subnet)
     }
 
     /// Scripts reach the adapters of a running `ehca serve`, and make more there, on real time.
@@ -169,6 +175,7 @@ impl Session {
     ) -> Result<Summary, Error> {
         let compiled = self.compile(file, script, matches!(mode, Mode::Shell));
         let outcome = compiled.and_then(|Compiled { sources, steps, .. }| {
+            self.world.has_timed_out = false;
             let mut machine = Machine {
                 world: &mut self.world,
                 variables: &mut self.variables,
@@ -181,11 +188,19 @@ impl Session {
                 expectations: 0,
                 wants_notes: false,
             };
-            let outcome = machine.block(&steps);
+            let mut outcome = machine.block(&steps);
+            if let (Ok(()), Mode::Whole | Mode::Test(_), Some(last)) =
+                (&outcome, mode, steps.last())
+            {
+                let line = last.line;
+                outcome = (machine.world.check_end())
+                    .map_err(|Failure(message)| Problem { line, message });
+            }
             let (expectations, wants_notes) = (machine.expectations, machine.wants_notes);
             outcome
                 .map(|()| Summary { expectations })
                 .map_err(|mut problem| {
+                    let wants_notes = wants_notes || self.world.has_timed_out;
                     let notes = wants_notes.then(|| self.world.notes(&problem.message));
                     for note in notes.unwrap_or_default() {
                         problem.message += &format!("\nnote: {note}");

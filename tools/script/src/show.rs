@@ -3,11 +3,12 @@
 use std::fmt::Write as _;
 use std::time::Duration;
 
+use ehca_mmio::decode::{Number, Packed, Structure};
 use ehca_mmio::{Access, Layout};
 
 use crate::error::Outcome;
 use crate::memory::View;
-use crate::names::{Set, Word, meaning};
+use crate::names::Word;
 use crate::types::{Format, Type};
 use crate::value::Value;
 
@@ -15,50 +16,24 @@ const ROW: usize = 16;
 /// The most bytes of memory that are shown at once.
 const DUMPED: usize = 4096;
 
-/// Small numbers are counts, and large ones addresses and keys.
 fn plain(value: u64) -> String {
-    match value {
-        0..0x1_0000 => value.to_string(),
-        _ => format!("{value:#x}"),
-    }
-}
-
-fn by_name(value: u64, set: Set) -> String {
-    if let Some(name) = set.name_of(value) {
-        return name.into();
-    }
-    if value == 0 || !set.iter().all(|(_, flag)| flag.is_power_of_two()) {
-        return plain(value);
-    }
-    let flags = set.iter().filter(|(_, flag)| value & flag != 0);
-    let unnamed = flags.clone().fold(value, |rest, (_, flag)| rest & !flag);
-    let rest = (unnamed != 0).then(|| format!("{unnamed:#x}"));
-    let parts: Vec<_> = flags.map(|(name, _)| name.into()).chain(rest).collect();
-    parts.join(" | ")
+    Number(value, &[]).to_string()
 }
 
 fn by_field(value: u64, word: Word) -> String {
-    let mut parts = Vec::new();
-    let mut reserved = value;
-    for (&field, name) in word.fields.iter().zip(word.field_names()) {
-        parts.push(format!(
-            "{name}={}",
-            number(field.get(value), word.format_of(field))
-        ));
-        reserved &= !field.mask();
+    let (owner, fields) = (word.name, word.fields);
+    Packed {
+        owner,
+        fields,
+        value,
     }
-    match *word.fields {
-        [only] if only.mask() == u64::MAX => return number(value, word.format_of(only)),
-        [] => return plain(value),
-        _ => parts.extend((reserved != 0).then(|| format!("reserved bits {reserved:#x}"))),
-    }
-    format!("{value:#018x} ({})", parts.join(", "))
+    .to_string()
 }
 
 pub(crate) fn number(value: u64, format: Format) -> String {
     match format {
         Format::Plain => plain(value),
-        Format::Named(set) => by_name(value, set),
+        Format::Named(set) => Number(value, set.values).to_string(),
         Format::Packed(word) => by_field(value, word),
     }
 }
@@ -118,23 +93,7 @@ fn registers(owner: &Value, ty: Type) -> Outcome<String> {
 
 /// The members that are not 0.
 fn structure(view: &View, layout: &Layout) -> Outcome<String> {
-    let (copy, mut parts) = (View::constant(&view.read()?), Vec::new());
-    for member in layout.members {
-        for index in 0..member.count {
-            let start = (member.offset + index * member.size) as u64;
-            let value = copy.slice(start, start + member.size as u64)?.number()?;
-            let (name, shown) = (
-                member.name,
-                number(value, meaning(layout.name, member.name)),
-            );
-            match (value, member.count) {
-                (0, _) => {}
-                (_, 1) => parts.push(format!("{name}={shown}")),
-                _ => parts.push(format!("{name}[{index}]={shown}")),
-            }
-        }
-    }
-    Ok(format!("{}({})", layout.name, parts.join(", ")))
+    Ok(Structure(layout, &view.slice(0, layout.size as u64)?.read()?).to_string())
 }
 
 fn row(bytes: &[u8]) -> String {

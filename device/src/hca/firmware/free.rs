@@ -70,6 +70,7 @@ pub(super) fn free(hca: &mut Hca, args: Args) -> Outcome {
 fn free_qp(hca: &mut Hca, number: u32) -> u64 {
     count_uses(hca, number, -1);
     let qp = hca.qps.remove(number);
+    hca.monitor.forget_qp(number);
     hca.keys.forget_queue_pair(number);
     if qp.is_ready {
         hca.schedule.ready.retain(|&other| other != number);

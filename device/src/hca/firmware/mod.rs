@@ -14,10 +14,11 @@ use ehca_mmio::extension::Features;
 use ehca_mmio::hypercall::{Opcode, ResourceType, ReturnCode};
 
 use super::adapter::Hca;
+use super::arguments::{name_inputs, name_outputs};
 use crate::fault::Faults;
 use crate::interface::Reply;
 use crate::mistake::SWAP_BYTES;
-use crate::trace::{Subject, Traced};
+use crate::trace::{Named, Subject, Traced};
 pub(super) use allocate::sges_of;
 use call::{ADAPTER, Args, Outcome, Refusal, bare, ensure, find, refusal, success};
 
@@ -38,12 +39,21 @@ impl Hca {
         };
         let reply = (outcome.as_ref()).map_or_else(|refusal| bare(refusal.code), |&reply| reply);
         let Reply { code, outputs } = reply;
+        let has_succeeded = matches!(code, ReturnCode::H_SUCCESS | ReturnCode::H_PAGE_REGISTERED);
         self.monitor.trace(subject, || Traced::Hypercall {
             opcode,
             args,
             code,
             outputs,
+            named_args: name_inputs(opcode, &args, &self.memory),
+            named_outputs: match has_succeeded {
+                true => name_outputs(opcode, &args, &outputs),
+                false => Named::default(),
+            },
         });
+        if has_succeeded && self.monitor.audit.is_some() {
+            self.check_hypercall(opcode, &args);
+        }
         if let Err(Refusal { mut mistake, .. }) = outcome {
             mistake.place = opcode.name().unwrap_or("r3").into();
             self.monitor.report(subject, *mistake);

@@ -143,6 +143,12 @@ impl Hca {
             strict: _,
             mistakes: _,
             tracer: _,
+            audit: _,
+            is_followed: _,
+            arriving: _,
+            histories: _,
+            // Configuration space has it.
+            lacks_mastering: _,
         } = *monitor;
         let Ports {
             addresses,
@@ -213,6 +219,7 @@ impl Hca {
         };
         self.memory = old.memory;
         self.memory.refresh();
+        self.forget_resources();
     }
 
     fn restore_ports(&mut self, saved: &format::Hca) -> Restored<()> {

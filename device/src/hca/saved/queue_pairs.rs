@@ -75,6 +75,8 @@ impl Qp {
             timer,
             wakes_on_timer,
             has_late_sends,
+            // Only explanations use it.
+            is_new: _,
         } = *self;
         let WorkQueues {
             affiliation:
@@ -162,6 +164,7 @@ impl Qp {
             send_window: offer.pace.send_window as usize,
         };
         let qp = Self {
+            is_new: false,
             transport: QueuePair::restore(config, &saved.transport, &|time| clock.rebase(time))?,
             queues: WorkQueues {
                 affiliation,

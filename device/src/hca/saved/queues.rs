@@ -95,6 +95,7 @@ impl Cq {
             pending,
             // Only traces use it.
             subject: _,
+            announced,
             ref failed_users,
             produced,
             consumed,
@@ -121,6 +122,7 @@ impl Cq {
             total_offset,
             owed,
             armings: u64::from_be_bytes(armings),
+            unannounced: (produced as u32).wrapping_sub(announced),
         }
     }
 
@@ -142,6 +144,7 @@ impl Cq {
             pending: saved.pending,
             failed_users: saved.failed_users.iter().copied().collect(),
             produced: saved.produced,
+            announced: (saved.produced as u32).wrapping_sub(saved.unannounced),
             consumed: saved.consumed,
             total_offset: saved.total_offset,
             owed: saved.owed,

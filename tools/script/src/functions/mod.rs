@@ -25,6 +25,7 @@ use crate::value::Value;
 pub(crate) const SETS: &[Set] = &[
     faults::ACTION,
     observe::PACKET_KIND,
+    observe::RING,
     observe::SYNDROME,
     payload::BACKEND,
     payload::ELEMENT,

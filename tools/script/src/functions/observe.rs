@@ -1,6 +1,6 @@
 //! What the emulator can tell that a driver cannot see.
 
-use ehca_driver::device::{Counters, Grh, Kind, Mistake, Packet, QpStatus, Syndrome};
+use ehca_driver::device::{Counters, Grh, Kind, Mistake, Packet, QpStatus, RingKind, Syndrome};
 
 use super::{Call, Function, Reach};
 use crate::error::{Outcome, fail};
@@ -29,6 +29,15 @@ choices! {
         INVALID_REQUEST => Syndrome::InvalidRequest,
         ACCESS_ERROR => Syndrome::AccessError,
         OPERATION_ERROR => Syndrome::OperationError,
+    }
+}
+
+choices! {
+    RING = "ring_kind", RINGS: RingKind {
+        SEND => RingKind::Send,
+        RECEIVE => RingKind::Receive,
+        CQ => RingKind::Completion,
+        EQ => RingKind::Event,
     }
 }
 
@@ -119,6 +128,14 @@ pub(super) fn functions() -> Vec<Function> {
         Function::new("status", status)
             .about("Prints what `ehca status` does.")
             .reach(Reach::Subnet),
+        Function::new("dump", dump)
+            .about("Prints a ring, decoded. `status()` lists the queues' numbers.")
+            .takes("adapter", Type::Adapter)
+            .takes("ring", one_of(RING))
+            .choice()
+            .takes("number", NUMBER)
+            .most(u32::MAX)
+            .reach(Reach::Subnet),
         Function::new("inspect", |call| Ok(inspection(&call.world.qp_status(&call.get("qp").page())?)))
             .about("A queue pair's counts, why it is stalled, and why it last refused a packet.")
             .takes("qp", Type::QpPage)
@@ -160,6 +177,12 @@ fn print(call: &mut Call<'_>) -> Outcome<Value> {
 
 fn status(call: &mut Call<'_>) -> Outcome<Value> {
     Ok(write!(call.out, "{}", call.world.status()?)?.into())
+}
+
+fn dump(call: &mut Call<'_>) -> Outcome<Value> {
+    let kind = call.chosen("ring", RINGS).expect("it must be given");
+    let dump = (call.get("adapter").adapter()).dump(kind, call.get("number").number() as u32)?;
+    Ok(write!(call.out, "{dump}")?.into())
 }
 
 fn take_mistake(call: &mut Call<'_>) -> Outcome<Value> {

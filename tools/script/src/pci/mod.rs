@@ -147,7 +147,8 @@ impl PciLink {
 
     /// Ends all DMA, and frees every resource.
     pub(crate) fn reset(&self) -> io::Result<()> {
-        self.set_command(MEMORY_SPACE)?;
+        // With memory decoding left on, this would count as a driver that unloads.
+        self.set_command(0)?;
         let path = self.0.folder.join("reset");
         fs::write(&path, "1").map_err(at(&path))
     }

@@ -28,7 +28,7 @@ use crate::limits::{MAX_ADAPTERS, MAX_MEMORY};
 use crate::pci::PciLink;
 use crate::value::Value;
 
-/// The most that a failure says of each of mistakes and queue pairs.
+/// The most mistakes that a failure lists.
 const NOTES: usize = 5;
 
 pub(crate) enum Fabric {
@@ -41,6 +41,8 @@ pub(crate) enum Fabric {
 pub(crate) struct World {
     pub(crate) fabric: Fabric,
     pub(crate) interrupted: Arc<AtomicBool>,
+    /// A wait has run out of time, which fails the script.
+    pub(crate) has_timed_out: bool,
     started: Instant,
     adapters: Vec<Rc<Adapter>>,
     /// Whatever an adapter may still use, though no variable names it.
@@ -55,6 +57,7 @@ impl World {
         Self {
             fabric,
             interrupted: Arc::default(),
+            has_timed_out: false,
             started: Instant::now(),
             adapters: Vec::new(),
             kept: Vec::new(),
@@ -199,33 +202,37 @@ impl World {
 
     /// What the adapters can add to the message of a failure.
     pub(crate) fn notes(&self, message: &str) -> Vec<String> {
-        let (mut mistakes, mut troubles) = (Vec::new(), Vec::new());
-        for adapter in self
-            .status()
-            .map(|status| status.adapters)
-            .unwrap_or_default()
-        {
+        let Ok(status) = self.status() else {
+            return Vec::new();
+        };
+        let mut mistakes = Vec::new();
+        for adapter in &status.adapters {
             let (index, taken) = (adapter.index, self.taken.get(&adapter.index));
-            for mistake in adapter.mistakes {
-                let is_taken = taken.is_some_and(|taken| taken.contains(&mistake));
+            for mistake in &adapter.mistakes {
+                let is_taken = taken.is_some_and(|taken| taken.contains(mistake));
                 if !is_taken && !message.contains(&mistake.rule) {
                     mistakes.push(format!("hca{index} reported a mistake: {mistake}"));
                 }
             }
-            for qp in adapter.queue_pairs {
-                let facts = [
-                    ("is in the error state for", qp.cause),
-                    ("is stalled:", qp.stall),
-                    ("last refused a packet because", qp.last_refusal),
-                ];
-                for (words, fact) in facts {
-                    let number = qp.number;
-                    troubles.extend(fact.map(|f| format!("hca{index} QP {number} {words} {f}")));
-                }
-            }
         }
-        let latest = |notes: Vec<String>| notes[notes.len().saturating_sub(NOTES)..].to_vec();
-        [latest(mistakes), latest(troubles)].concat()
+        mistakes.drain(..mistakes.len().saturating_sub(NOTES));
+        [mistakes, status.notes(self.has_timed_out)].concat()
+    }
+
+    /// Fails for what conformance mode can tell only when no more is to come.
+    pub(crate) fn check_end(&self) -> Outcome<()> {
+        let Fabric::Own(
+            own @ Own {
+                is_strict: true, ..
+            },
+        ) = &self.fabric
+        else {
+            return Ok(());
+        };
+        match own.subnet.conformance().findings.first() {
+            Some(finding) => fail!("driver mistake on {finding}"),
+            None => Ok(()),
+        }
     }
 }
 

@@ -101,6 +101,7 @@ impl World {
         loop {
             let found = ready()?;
             if found.is_some() || !self.tick(&mut wait, out)? {
+                self.has_timed_out = found.is_none();
                 return Ok(found);
             }
         }

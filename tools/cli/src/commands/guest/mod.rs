@@ -58,6 +58,9 @@ pub(crate) struct Args {
     /// Waits for gdb to attach to the first guest, before a module's probe function and the command.
     #[arg(long)]
     gdb: bool,
+    /// Checks the guests' drivers as `ehca serve --conformance` does; exits with 1 if there is a finding.
+    #[arg(long, conflicts_with = "dir")]
+    conformance: bool,
     /// Adds a package of Debian 12 and all that it depends on. Install scripts are not run.
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     package: Vec<String>,
@@ -83,6 +86,18 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
+    let subnet = Subnet::new();
+    subnet.set_conformance(args.conformance);
+    let ran = run_on(&subnet, &args);
+    // A mistake is the likely cause of a guest that failed to start, too.
+    let has_run = args.conformance && (ran.is_ok() || !subnet.conformance().findings.is_empty());
+    match has_run && !crate::print::conformance(&subnet) {
+        true => ran.and(Ok(ExitCode::FAILURE)),
+        false => ran,
+    }
+}
+
+fn run_on(subnet: &Subnet, args: &Args) -> Result<ExitCode> {
     let script = script(&args.command)?;
     let shares = args.share.iter().map(|folder| {
         let found = folder.canonicalize();
@@ -94,7 +109,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let scratch = tempfile::TempDir::with_prefix("ehca.")?;
     let dir = args.dir.as_deref().unwrap_or(scratch.path());
     let _server = match args.dir {
-        None => Some(serve(dir, args.guests)?),
+        None => Some(serve(subnet, dir, args.guests)?),
         Some(_) => None,
     };
     let sockets = numbers.clone().map(|number| socket(dir, number));
@@ -110,7 +125,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     };
     let warn = |line: &str| spinner.suspend(|| eprintln!("{line}"));
     let stub = args.gdb.then(|| gdb::Stub::new(scratch.path()));
-    let started = describe(&args, &shares, &progress, &warn).and_then(|(builder, modules)| {
+    let started = describe(args, &shares, &progress, &warn).and_then(|(builder, modules)| {
         output::catch_signals();
         progress("Booting");
         let builders = numbers.clone().zip(sockets).map(|(number, socket)| {
@@ -175,8 +190,8 @@ fn script(command: &[String]) -> Result<Option<String>> {
     Ok(Some(text.replace("\r\n", "\n")))
 }
 
-fn serve(dir: &Path, adapters: u8) -> Result<ServerThread> {
-    let mut server = Server::new(&Subnet::new())?;
+fn serve(subnet: &Subnet, dir: &Path, adapters: u8) -> Result<ServerThread> {
+    let mut server = Server::new(subnet)?;
     for number in 0..adapters {
         server.serve(vfio_user::adapter_socket(dir, number.into()))?;
     }

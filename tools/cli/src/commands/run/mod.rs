@@ -13,6 +13,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, ensure};
 
+use crate::print::print;
 use crate::session::{Interrupts, Target};
 use case::{Case, Outcome};
 
@@ -78,9 +79,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         outcomes.push(outcome);
     }
+    let conformance = args.target.report().filter(|_| !args.check);
+    if let (Some(conformance), false) = (&conformance, args.json) {
+        print(conformance.to_string().trim_end())?;
+    }
     match (args.json, is_alone) {
-        (true, true) => report::json_alone(&outcomes[0])?,
-        (true, false) => report::json(&outcomes)?,
+        (true, true) => report::json_alone(&outcomes[0], conformance)?,
+        (true, false) => report::json(&outcomes, conformance)?,
         (false, false) if !args.check => report::sum_up(&outcomes)?,
         (false, _) => {}
     }

@@ -1,5 +1,6 @@
 //! Results as text and as JSON.
 
+use ehca_device::Conformance;
 use serde_json::{Value, json};
 
 use super::case::{Failure, Outcome, Verdict};
@@ -65,12 +66,22 @@ fn describe(outcome: &Outcome) -> Value {
     })
 }
 
-pub(super) fn json_alone(outcome: &Outcome) -> anyhow::Result<()> {
-    print(describe(outcome))?;
+fn print_json(mut document: Value, conformance: Option<Conformance>) -> anyhow::Result<()> {
+    if let Some(conformance) = conformance {
+        document["conformance"] = json!(conformance);
+    }
+    print(document)?;
     Ok(())
 }
 
-pub(super) fn json(outcomes: &[Outcome]) -> anyhow::Result<()> {
+pub(super) fn json_alone(
+    outcome: &Outcome,
+    conformance: Option<Conformance>,
+) -> anyhow::Result<()> {
+    print_json(describe(outcome), conformance)
+}
+
+pub(super) fn json(outcomes: &[Outcome], conformance: Option<Conformance>) -> anyhow::Result<()> {
     let named = |outcome: &Outcome| {
         let mut described = describe(outcome);
         described["test"] = json!(outcome.case.test);
@@ -78,6 +89,6 @@ pub(super) fn json(outcomes: &[Outcome]) -> anyhow::Result<()> {
         described
     };
     let passed = outcomes.iter().all(|outcome| outcome.failure().is_none());
-    print(json!({"passed": passed, "tests": outcomes.iter().map(named).collect::<Vec<_>>()}))?;
-    Ok(())
+    let tests: Vec<_> = outcomes.iter().map(named).collect();
+    print_json(json!({"passed": passed, "tests": tests}), conformance)
 }

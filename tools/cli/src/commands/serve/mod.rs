@@ -37,6 +37,9 @@ pub(crate) struct Args {
     /// Halt an adapter at its driver's first mistake
     #[arg(long)]
     strict: bool,
+    /// --strict, and report what hardware punishes only sometimes. At the end, print what the drivers used
+    #[arg(long)]
+    conformance: bool,
     /// Let this group, by name or number, use the hcaN.sock sockets
     #[arg(long, value_parser = parse_group)]
     group: Option<u32>,
@@ -66,7 +69,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     );
 
     let subnet = Subnet::new();
-    subnet.set_strict(args.strict);
+    subnet.set_conformance(args.conformance);
+    subnet.set_strict(args.strict || args.conformance);
     if args.small_bar {
         subnet.use_small_bar()?;
     }
@@ -111,6 +115,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     server.run_until(stop)?;
 
     let mut code = ExitCode::SUCCESS;
+    if args.conformance && !crate::print::conformance(&subnet) {
+        code = ExitCode::FAILURE;
+    }
     let ends = [
         (args.pcap, subnet.end_capture()),
         (args.record, subnet.end_recording()),
