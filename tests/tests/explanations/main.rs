@@ -7,6 +7,7 @@ mod linux_guest;
 #[path = "../serve/process.rs"]
 mod process;
 mod refusals;
+mod rust_tests;
 mod seeing;
 
 use ehca_device::Subnet;

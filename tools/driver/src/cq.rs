@@ -17,7 +17,9 @@ use crate::event::Source;
 use crate::firmware::{Outputs, Resource};
 use crate::page::CQ_BLOCKS;
 use crate::roster::{Rewind, Stateful, rewind};
-use crate::{CompletionFlags, Context, Error, Features, Operation, Page, Result, Status, lock};
+use crate::{
+    CompletionFlags, Context, Error, Features, Operation, Page, Result, Status, lock, notes,
+};
 
 const ENTRY: usize = size_of::<Cqe>();
 /// The `optype` that the driver gives to an entry whose queue pair was reset or freed.
@@ -205,7 +207,15 @@ impl Cq {
 
     /// Waits for a completion, or gives `None` after `timeout`. It polls, and takes no events.
     pub fn wait_for(&self, timeout: Duration) -> Result<Option<Completion>> {
-        self.0.context.wait_until(timeout, || self.poll())
+        let context = &self.0.context;
+        let found = context.wait_until(timeout, || self.poll())?;
+        // Only a test bench can spare the time to look at every queue.
+        if let Err(error) = found.map_or(Err(Error::Timeout), Completion::ok)
+            && context.link().virtual_time().is_some()
+        {
+            notes::attach(&error, notes::gather(context.link(), found.is_none()));
+        }
+        Ok(found)
     }
 
     /// Asks for one event. Poll again afterwards, for completions that came just before.

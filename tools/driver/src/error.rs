@@ -7,7 +7,9 @@ use ehca_mmio::hypercall::{Opcode, ReturnCode};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a driver call failed.
-#[derive(Debug, thiserror::Error)]
+///
+/// `Debug`, which a failing test prints, gives the message and then what adapters in this process had to say.
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages describe the members")]
 pub enum Error {
@@ -29,6 +31,14 @@ pub enum Error {
     /// From [`Completion::ok`](crate::Completion::ok).
     #[error("work request {id} on queue pair {qp} completed with {status}")]
     Failed { id: u64, qp: u32, status: Status },
+}
+
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let message = self.to_string();
+        f.write_str(&message)?;
+        (crate::notes::of(&message).iter()).try_for_each(|note| write!(f, "\nnote: {note}"))
+    }
 }
 
 #[inline]

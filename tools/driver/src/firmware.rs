@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::dma::{PAGE, Pool, RawDma};
 use crate::error::require;
 use crate::roster::{Roster, Stateful};
-use crate::{Error, Features, Link, Page, Result, lock};
+use crate::{Error, Features, Link, Page, Result, lock, notes};
 
 /// A list of page addresses fills at most one page.
 const PAGES_PER_LIST: usize = PAGE / size_of::<u64>();
@@ -42,6 +42,7 @@ impl Firmware {
     pub(crate) fn new(link: Arc<dyn Link>) -> Result<Arc<Self>> {
         let magic = link.load(Bar::Control, bar0::magic::OFFSET)?;
         require(magic == bar0::MAGIC, "the device is not an emulated eHCA")?;
+        notes::start_afresh();
         let pool = Arc::new(Pool::default());
         Ok(Arc::new(Self {
             handle: link.load(Bar::Control, bar0::adapter_handle::OFFSET)?,
@@ -59,6 +60,7 @@ impl Firmware {
     }
 
     pub(crate) fn raw(&self, opcode: Opcode, args: [u64; 9]) -> Result<(ReturnCode, [u64; 9])> {
+        notes::print_if_panicking(&*self.link);
         let mut lists = lock(&self.mailbox);
         let reply = self.link.hypercall(opcode, args)?;
         lists.clear();
@@ -79,7 +81,11 @@ impl Firmware {
             (ReturnCode::H_PAGE_REGISTERED, outputs) if opcode == Opcode::H_REGISTER_RPAGES => {
                 Ok(Outputs(outputs))
             }
-            (code, _) => Err(Error::Hypercall { opcode, code }),
+            (code, _) => {
+                let error = Error::Hypercall { opcode, code };
+                notes::attach(&error, notes::of_hypercall(&*self.link, opcode));
+                Err(error)
+            }
         }
     }
 

@@ -50,6 +50,7 @@ mod event;
 mod fast_region;
 mod firmware;
 mod link;
+mod notes;
 mod page;
 mod path;
 mod pd;
