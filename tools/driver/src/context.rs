@@ -1,5 +1,6 @@
 //! An open adapter.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -87,6 +88,8 @@ pub(crate) struct Shared {
     pub(crate) spare_page_lists: Mutex<Vec<RawDma>>,
     features: Features,
     last_pd: AtomicU32,
+    /// The GIDs that addresses have used, by port and index. They never change.
+    source_gids: Mutex<BTreeMap<(u8, u8), Gid>>,
     process_base: Mutex<Option<u64>>,
 }
 
@@ -125,6 +128,7 @@ impl Context {
                 spare_page_lists: Mutex::default(),
                 features,
                 last_pd: AtomicU32::new(0),
+                source_gids: Mutex::default(),
                 process_base: Mutex::default(),
             }),
         };
@@ -169,7 +173,11 @@ impl Context {
     pub fn create_address(&self, port: u8, path: &Path) -> Result<Address> {
         let index = path.grh.map_or(0, |route| route.source_index);
         let is_wide = self.has(Features::WIDE_FLOW_LABELS);
-        Address::new(path, self.gid(port, index)?, is_wide)
+        let source = match lock(&self.shared.source_gids).entry((port, index)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(place) => *place.insert(self.gid(port, index)?),
+        };
+        Address::new(path, source, is_wide)
     }
 
     /// The extensions in use.
