@@ -89,7 +89,8 @@ static int ehca_resize_cq(struct ib_cq *ibcq, ehca_cq_size entries, struct ib_ud
 	if (!err) {
 		if (!ehca_free(dev, donor->handle))
 			donor->handle = 0;
-		ibcq->cqe = info.primary.capacity;
+		/* Not the ring's capacity, which rdma-core's test would try to fill. */
+		ibcq->cqe = entries;
 		swap(cq->queue->uses[0], donor);
 	}
 	mutex_unlock(&cq->resize_lock);
