@@ -4,8 +4,8 @@
 
 use std::time::Duration;
 
-use ehca_device::{Action, Fault, Subnet};
-use ehca_driver::{Connection, Context, QpOptions, Work};
+use ehca_device::{Action, Adapter, Fault, Memory, Subnet};
+use ehca_driver::{Buffer, Connection, Context, Qp, QpOptions, Work};
 use rustix::time::{ClockId, clock_gettime};
 
 const RUNS: usize = 7;
@@ -17,8 +17,7 @@ fn cpu_time() -> Result<Duration> {
     Ok(clock_gettime(ClockId::ProcessCPUTime).try_into()?)
 }
 
-/// The median time, and the size of the state.
-fn measure(queue_pairs: usize) -> Result<(Duration, usize)> {
+fn busy_adapter(queue_pairs: usize) -> Result<(Adapter, Vec<Qp>, Buffer)> {
     let subnet = Subnet::new();
     let context = Context::attach(&subnet)?;
     let (pd, cq) = (context.create_pd(), context.create_cq(1 << 16)?);
@@ -35,25 +34,38 @@ fn measure(queue_pairs: usize) -> Result<(Duration, usize)> {
         busy.push(qp);
     }
     subnet.settle();
-
     let adapter = context.adapter().ok_or("the adapter is local")?;
-    let mut runs = Vec::new();
-    for _ in 0..RUNS {
-        let start = cpu_time()?;
-        adapter.stop();
-        let saved = adapter.save()?;
-        adapter.restore(&saved)?;
-        adapter.start()?;
-        runs.push((cpu_time()? - start, saved.len()));
-    }
+    Ok((adapter.clone(), busy, buffer))
+}
+
+/// The time that it takes, and the size of the state.
+fn transfer(source: &Adapter, target: &Adapter) -> Result<(Duration, usize)> {
+    let start = cpu_time()?;
+    source.stop();
+    target.stop();
+    let saved = source.save()?;
+    target.restore(&saved)?;
+    target.start()?;
+    Ok((cpu_time()? - start, saved.len()))
+}
+
+fn median(run: impl Fn() -> Result<(Duration, usize)>) -> Result<(Duration, usize)> {
+    let mut runs = (0..RUNS).map(|_| run()).collect::<Result<Vec<_>>>()?;
     runs.sort();
     Ok(runs[RUNS / 2])
 }
 
 fn main() -> Result<()> {
     for queue_pairs in [1000, 10_000] {
-        let (time, size) = measure(queue_pairs)?;
-        println!("{queue_pairs} queue pairs: {time:.1?}, {size} bytes");
+        let (adapter, _queue_pairs, _buffer) = busy_adapter(queue_pairs)?;
+        let (in_place, size) = median(|| transfer(&adapter, &adapter))?;
+        let (moved, _) = median(|| {
+            let (source, _queue_pairs, _buffer) = busy_adapter(queue_pairs)?;
+            transfer(&source, &Subnet::new().attach(Memory::new(), |_: u16| {})?)
+        })?;
+        println!(
+            "{queue_pairs} queue pairs: {moved:.1?} to another subnet, {in_place:.1?} in place, {size} bytes"
+        );
     }
     Ok(())
 }
