@@ -77,6 +77,12 @@ impl Subnet {
         }
     }
 
+    /// Whether it is being recorded, during which nothing can be restored.
+    #[doc(hidden)]
+    pub fn is_recording(&self) -> bool {
+        self.lock().is_recording()
+    }
+
     fn restore_with(
         &self,
         restore: impl FnOnce(&mut Fabric) -> Result<(), Error>,

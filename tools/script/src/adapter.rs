@@ -71,6 +71,11 @@ impl Adapter {
         }
     }
 
+    /// Undoes [`Self::close`] for an adapter in this process.
+    pub(crate) fn reopen(&self) {
+        self.door.iter().for_each(|door| door.reopen());
+    }
+
     pub(crate) fn driver(&self) -> &Context {
         self.context
             .get()
@@ -158,6 +163,11 @@ impl Adapter {
             Access::Served(server, index) => server.borrow_mut().dump(*index, kind, number)?,
             Access::Pci(_) => unreachable!("the checker knows what is within reach"),
         })
+    }
+
+    /// Makes the next memory come from a new chunk.
+    pub(crate) fn end_chunk(&self) {
+        self.unused_memory.replace(View::constant(&[]));
     }
 
     pub(crate) fn read_memory(&self, address: u64, data: &mut [u8]) -> Outcome<()> {

@@ -27,6 +27,10 @@ impl Door {
         self.closed.store(true, Ordering::Relaxed);
     }
 
+    pub(crate) fn reopen(&self) {
+        self.closed.store(false, Ordering::Relaxed);
+    }
+
     fn link(&self) -> io::Result<&dyn Link> {
         match self.closed.load(Ordering::Relaxed) {
             true => Err(io::ErrorKind::NotConnected.into()),

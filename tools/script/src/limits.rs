@@ -15,6 +15,8 @@ pub(crate) const MAX_DEPTH: usize = 64;
 pub(crate) const MAX_STEPS: u64 = 10_000_000;
 /// Bytes of memory, buffers and rings in one session.
 pub(crate) const MAX_MEMORY: u64 = 256 << 20;
+/// Bytes in the snapshots that variables hold.
+pub(crate) const MAX_SNAPSHOTS: usize = 512 << 20;
 pub(crate) const MAX_ADAPTERS: usize = 64;
 pub(crate) const MAX_WAIT: Duration = Duration::from_secs(3600);
 pub(crate) const DEFAULT_WAIT: Duration = Duration::from_secs(10);

@@ -197,7 +197,10 @@ impl Machine<'_> {
     fn value(&mut self, term: &Term) -> Outcome<Value> {
         Ok(match &term.node {
             Node::Constant(value) => value.clone(),
-            Node::Variable(slot) => self.variables[*slot].clone(),
+            Node::Variable(slot) => match &self.variables[*slot] {
+                Value::Gone => fail!("a variable here names something that restore() has removed"),
+                value => value.clone(),
+            },
             Node::Live(index) => self.world.live_adapter(*index)?.into(),
             Node::Unary(unary, operand) => unary.apply(self.number(operand)?).into(),
             Node::Binary(binary, left, right) => self.binary(*binary, left, right)?,
@@ -238,7 +241,8 @@ impl Machine<'_> {
             Node::Call(function, terms) => {
                 let evaluate = |(name, term): &(_, Term)| Ok((*name, self.value(term)?, term.ty));
                 let arguments = terms.iter().map(evaluate).collect::<Outcome<_>>()?;
-                let outcome = (function.run)(&mut Call::new(self.world, self.out, arguments));
+                let mut call = Call::new(self.world, self.variables, self.out, arguments);
+                let outcome = (function.run)(&mut call);
                 // Those that only ask the emulator about its subnet do no work that could stall.
                 outcome.inspect_err(|_| self.wants_notes = function.reach != Reach::Subnet)?
             }

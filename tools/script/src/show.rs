@@ -67,6 +67,7 @@ pub(crate) fn value(value: &Value, ty: Type) -> Outcome<String> {
             parts.join(", ")
         }
         (Value::Fault(id), _) => format!("fault {id}"),
+        (Value::Snapshot(snapshot), _) => format!("a snapshot of {} bytes", snapshot.size()),
         _ => registers(value, ty)?,
     })
 }

@@ -41,6 +41,7 @@ pub(crate) enum Type {
     CqPage,
     Cq,
     Fault,
+    Snapshot,
     /// Only for parameters: anything that has registers.
     Registers,
     /// Only for parameters: a buffer, or an address and a key.
@@ -139,6 +140,7 @@ impl Display for Type {
             Self::CqPage => "a completion queue's page",
             Self::Cq => "a completion queue",
             Self::Fault => "a fault",
+            Self::Snapshot => "a snapshot",
             Self::Registers => "an adapter, a queue or a page",
             Self::Remote => "a buffer or a remote()",
             Self::Any => "a value",

@@ -7,6 +7,7 @@ use ehca_driver::device::FaultId;
 use crate::adapter::{Adapter, Page};
 use crate::functions::{Cq, Qp};
 use crate::memory::View;
+use crate::world::Snapshot;
 
 #[derive(Clone)]
 pub(crate) enum Value {
@@ -21,6 +22,9 @@ pub(crate) enum Value {
     Qp(Rc<Qp>),
     Cq(Rc<Cq>),
     Fault(FaultId),
+    Snapshot(Rc<Snapshot>),
+    /// Only in a variable: what it named is not in the snapshot that was restored.
+    Gone,
 }
 
 macro_rules! kinds {
@@ -49,6 +53,7 @@ kinds! {
     adapter: Adapter(Rc<Adapter>),
     qp: Qp(Rc<Qp>),
     fault: Fault(FaultId),
+    snapshot: Snapshot(Rc<Snapshot>),
 }
 
 impl Value {

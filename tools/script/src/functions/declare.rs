@@ -52,7 +52,9 @@ impl Reach {
     pub(crate) fn limit(self) -> &'static str {
         match self {
             Self::Adapter => "with --pci, a script sees only what a guest can",
-            _ => "with --dir, packets are followed by `ehca trace`",
+            _ => {
+                "with --dir, the server has the subnet: `ehca trace` follows its packets, and a script cannot save it"
+            }
         }
     }
 }
@@ -173,6 +175,7 @@ impl Display for Function {
 
 pub(crate) struct Call<'a> {
     pub(super) world: &'a mut World,
+    pub(super) variables: &'a mut [Value],
     pub(super) out: &'a mut dyn Write,
     pub(super) arguments: Vec<(&'static str, Value, Type)>,
 }
@@ -180,11 +183,13 @@ pub(crate) struct Call<'a> {
 impl<'a> Call<'a> {
     pub(crate) fn new(
         world: &'a mut World,
+        variables: &'a mut [Value],
         out: &'a mut dyn Write,
         arguments: Vec<(&'static str, Value, Type)>,
     ) -> Self {
         Self {
             world,
+            variables,
             out,
             arguments,
         }

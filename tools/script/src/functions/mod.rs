@@ -9,6 +9,7 @@ mod memory;
 mod observe;
 mod payload;
 mod queues;
+mod snapshots;
 mod work;
 
 use std::sync::LazyLock;
@@ -43,6 +44,7 @@ pub(crate) fn groups() -> &'static [(&'static str, Vec<Function>)] {
             ("Work", work::functions()),
             ("Reductions", payload::functions()),
             ("Faults and time", faults::functions()),
+            ("Snapshots", snapshots::functions()),
             ("Looking", observe::functions()),
         ]
     });

@@ -31,7 +31,7 @@ pub(crate) struct Cq {
     pub(crate) queue: driver::Cq,
     pub(crate) page: Page,
     /// What `ready()` has taken from the ring.
-    pub(super) early: Cell<Option<Completion>>,
+    pub(crate) early: Cell<Option<Completion>>,
 }
 
 pub(crate) struct Qp {
@@ -39,9 +39,9 @@ pub(crate) struct Qp {
     pub(crate) page: Page,
     pub(crate) cq: Rc<Cq>,
     /// On UD, the peer's address, queue pair and Q_Key.
-    pub(super) peer: Cell<Option<(Address, u32, u32)>>,
+    pub(crate) peer: Cell<Option<(Address, u32, u32)>>,
     /// Known if `connect()` chose the peer.
-    pub(super) peer_adapter: RefCell<Option<Rc<Adapter>>>,
+    pub(crate) peer_adapter: RefCell<Option<Rc<Adapter>>>,
 }
 
 /// The members of the control block that have a bit in the mask, which is named alike.

@@ -1,6 +1,7 @@
 //! Where a session's adapters come from, and what it knows of their subnet.
 
 mod own;
+mod snapshot;
 mod time;
 
 use std::cell::RefCell;
@@ -19,6 +20,7 @@ use ehca_mmio::{PAGE_SIZE, bar0};
 
 pub(crate) use own::Own;
 pub use own::PacketsSeen;
+pub(crate) use snapshot::Snapshot;
 
 use crate::adapter::{Access, Adapter, Page};
 use crate::door::Door;
