@@ -18,6 +18,7 @@
 #include "hw/ppc/ppc.h"
 #include "hw/ppc/spapr.h"
 #include "hw/ppc/spapr_vio.h"
+#include "hw/ppc/xics.h"
 #include "hw/qdev-properties.h"
 #include "migration/vmstate.h"
 #include "migration/postcopy-ram.h"
@@ -48,6 +49,9 @@ typedef struct Mailbox {
 
 /* Clear of RAM, below the PCI windows, and mappable with 64 KiB pages. */
 #define FIRST_WINDOW (1ULL << 44)
+
+/* The part of XIRR that names the source. */
+#define XISR_MASK 0x00ffffff
 
 /* The most that a server takes. */
 #define MAX_STATE_SIZE (512 * MiB)
@@ -282,6 +286,26 @@ static void spapr_ehca_reset(SpaprVioDevice *vio)
     }
 }
 
+/*
+ * Under TCG, QEMU 7.2 migrates an interrupt that XICS is presenting, but not the
+ * line to the CPU. The guest would then take no external interrupt ever again.
+ */
+static void present_interrupts_again(void)
+{
+    CPUState *cpu;
+
+    if (tcg_enabled()) {
+        CPU_FOREACH(cpu) {
+            ICPState *icp = xics_icp_get(XICS_FABRIC(qdev_get_machine()),
+                                         spapr_get_vcpu_id(POWERPC_CPU(cpu)));
+
+            if (icp && icp->xirr & XISR_MASK) {
+                qemu_irq_raise(icp->output);
+            }
+        }
+    }
+}
+
 static void follow_machine(void *opaque, bool running, RunState run_state)
 {
     SpaprEhca *s = opaque;
@@ -290,6 +314,9 @@ static void follow_machine(void *opaque, bool running, RunState run_state)
 
     if (s->needs_reset) {
         reset_now(s);
+    }
+    if (running) {
+        present_interrupts_again();
     }
     s->is_stopped = !running;
     if (ehca_link_is_open(&s->link) &&

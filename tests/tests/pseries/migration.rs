@@ -37,12 +37,13 @@ fn connections(subnet: &Subnet) -> Vec<String> {
 
 /// Waits for the command that stops a guest's two programs, and for the line that each prints.
 fn results(guest: &mut Guest) -> Vec<String> {
+    let is_result = |line: &&str| !line.starts_with("libibverbs: Warning");
     let mut output = guest.finish();
     eventually("the programs to end", || {
         output += &guest.run("cat /dev/null");
-        output.lines().count() >= 2
+        output.lines().filter(is_result).count() >= 2
     });
-    let mut lines: Vec<_> = output.lines().map(String::from).collect();
+    let mut lines: Vec<_> = output.lines().filter(is_result).map(String::from).collect();
     lines.sort();
     lines
 }
@@ -89,6 +90,8 @@ fn pseries_libehca_and_ipoib_go_on_through_live_migrations() {
         monitor.send("quit", json!({}));
         traveller.expect_exit();
         (traveller, monitor) = (target, target_monitor);
+        // The console needs interrupts, whereas the driver also polls.
+        traveller.run("cat /proc/uptime");
         wait_for_traffic(&subnet);
         assert_eq!(connections(&subnet), before);
     }
