@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ehca_device::vfio_user::{Server, adapter_socket};
 use ehca_device::{Adapter, Bar, Subnet};
 use ehca_guest::{Driver, Guest, Image, Kernel, Module};
-use ehca_mmio::cqtemm::{cqx_ep, cqx_n1};
+use ehca_mmio::qptemm::qpx_sqa;
 
 const PING_PONG: &str = "both ibv_rc_pingpong -n 5";
 const QUERIES: &str = "saquery -c; saquery -c; saquery -c";
@@ -24,7 +24,7 @@ const BOTH: &str = r#"both() {
 struct Plant {
     file: &'static str,
     right: &'static str,
-    /// What replaces it. `ON` holds while the mistake is turned on.
+    /// What replaces it. `$ON` holds while the mistake is turned on.
     wrong: &'static str,
     workload: &'static str,
     /// What the status must come to say.
@@ -35,93 +35,94 @@ const PLANTS: &[Plant] = &[
     Plant {
         file: "module/queue.c",
         right: "dma = dma_map_page(",
-        wrong: "if (ON && buffer->count) memset(page_address(page), 0x6b, PAGE_SIZE);\ndma = dma_map_page(",
+        wrong: "if ($ON && buffer->count) memset(page_address(page), 0x6b, PAGE_SIZE);\ndma = dma_map_page(",
         workload: PING_PONG,
         explanation: "starts dirty",
     },
     Plant {
         file: "module/queue.c",
         right: "pages + 1 + primary, receive)",
-        wrong: "pages + 1 + (ON ? 0 : primary), receive)",
+        wrong: "pages + 1 + ($ON ? 0 : primary), receive)",
         workload: PING_PONG,
         explanation: "overlaps the send ring",
     },
     Plant {
         file: "module/qp_attr.c",
         right: "if (mask & IB_QP_DEST_QPN)",
-        wrong: "if (mask & IB_QP_DEST_QPN && !ON)",
+        wrong: "if (mask & IB_QP_DEST_QPN && !$ON)",
         workload: PING_PONG,
         explanation: "this transition needs DEST_QP_NR",
     },
     Plant {
         file: "module/qp_attr.c",
         right: "timeout, attr->timeout)",
-        wrong: "timeout, ON ? swab32(attr->timeout) : attr->timeout)",
+        wrong: "timeout, $ON ? swab32(attr->timeout) : attr->timeout)",
         workload: PING_PONG,
         explanation: "in the control block looks little-endian",
     },
     Plant {
         file: "module/qp_attr.c",
         right: "attr->rq_psn & EHCA_PSN_MASK",
-        wrong: "(ON ? attr->sq_psn : attr->rq_psn) & EHCA_PSN_MASK",
+        wrong: "($ON ? attr->sq_psn : attr->rq_psn) & EHCA_PSN_MASK",
         workload: PING_PONG,
         explanation: "the ends disagree on the PSN: the peer expects 0",
     },
     Plant {
         file: "module/qp.c",
         right: "EVERY : EHCA_SIGNAL_TYPE_BY_WQE",
-        wrong: "EVERY : ON ? 0 : EHCA_SIGNAL_TYPE_BY_WQE",
+        wrong: "EVERY : $ON ? 0 : EHCA_SIGNAL_TYPE_BY_WQE",
         workload: PING_PONG,
         explanation: "is unsignalled and has no completion: the queue pair's signal_type is NO_CQE",
     },
     Plant {
         file: "module/memory.c",
         right: "u64 controls = EHCA_PUT(EHCA_REGION_CONTROLS_ACCESS_WORD, ehca_rights(access))",
-        wrong: "u64 controls = EHCA_PUT(EHCA_REGION_CONTROLS_ACCESS_WORD, ehca_rights(ON ? access & IB_ACCESS_LOCAL_WRITE : access))",
+        wrong: "u64 controls = EHCA_PUT(EHCA_REGION_CONTROLS_ACCESS_WORD, ehca_rights($ON ? access & IB_ACCESS_LOCAL_WRITE : access))",
         workload: "both ib_write_bw -F -n 5 -s 64",
         explanation: "the peer refused it because the key does not grant the right that the access needs (REMOTE_WRITE",
     },
     Plant {
         file: "module/events.c",
         right: "ehca_store(ehca_registers(cq->queue) + EHCA_CQX_EP, 0);",
-        wrong: "if (!ON) ehca_store(ehca_registers(cq->queue) + EHCA_CQX_EP, 0);",
+        wrong: "if (!$ON) ehca_store(ehca_registers(cq->queue) + EHCA_CQX_EP, 0);",
         workload: "both ibv_rc_pingpong -e -n 500",
         explanation: "an event is still pending",
     },
     Plant {
-        file: "module/cq.c",
-        right: "ehca_cq_arm(&cq->ring,",
-        wrong: "if (!ON) ehca_cq_arm(&cq->ring,",
-        workload: QUERIES,
-        explanation: "it is not armed, so its latest",
-    },
-    Plant {
         file: "include/ehca_rings.h",
-        right: "if (READ_ONCE(*wq->kick))",
-        wrong: "if (!ON && READ_ONCE(*wq->kick))",
+        right: "if (READ_ONCE(*wq->kick)",
+        wrong: "if (!$ON && READ_ONCE(*wq->kick)",
         workload: QUERIES,
         explanation: "sq_total has moved while sq_kick was set, and no doorbell has followed",
     },
     Plant {
         file: "include/ehca_rings.h",
         right: "writeq(0, wq->doorbell);",
-        wrong: "ON ? writel(0, wq->doorbell) : writeq(0, wq->doorbell);",
+        wrong: "$ON ? writel(0, wq->doorbell) : writeq(0, wq->doorbell);",
         workload: QUERIES,
         explanation: "Only its upper half is written: qpx_sqa",
     },
     Plant {
         file: "module/memory.c",
         right: "int err = ehca_free(dev, mr->handle);",
-        wrong: "int err = ON ? 0 : ehca_free(dev, mr->handle);",
+        wrong: "int err = $ON ? 0 : ehca_free(dev, mr->handle);",
         workload: "rmmod ib_ehca",
         explanation: "resources are left: MR",
     },
     Plant {
         file: "module/main.c",
         right: "pci_set_master(pci);",
-        wrong: "if (!ON) pci_set_master(pci);",
+        wrong: "if (!$ON) pci_set_master(pci);",
         workload: "insmod /run/ehca/modules/ib_ehca.ko plant=$plant",
         explanation: "it needs DMA, and Bus Master Enable is not set",
+    },
+    // The kernel never gets over this one, so it comes last.
+    Plant {
+        file: "module/cq.c",
+        right: "ehca_cq_arm(&cq->ring,",
+        wrong: "if (!$ON) ehca_cq_arm(&cq->ring,",
+        workload: QUERIES,
+        explanation: "it is not armed, so its latest",
     },
 ];
 
@@ -148,11 +149,7 @@ fn build_planted_copy(image: &Image, copy: &Path) -> Module {
     for (number, plant) in (1..).zip(PLANTS) {
         let text = fs::read_to_string(copy.join(plant.file)).unwrap();
         assert_eq!(text.matches(plant.right).count(), 1, "{}", plant.right);
-        let wrong = ["(ON", "!ON", " ON "]
-            .iter()
-            .fold(format!(" {}", plant.wrong), |wrong, word| {
-                wrong.replace(word, &word.replace("ON", &format!("(plant == {number})")))
-            });
+        let wrong = plant.wrong.replace("$ON", &format!("(plant == {number})"));
         fs::write(copy.join(plant.file), text.replace(plant.right, &wrong)).unwrap();
     }
     // As one file it builds in a tenth of the time.
@@ -164,30 +161,33 @@ fn build_planted_copy(image: &Image, copy: &Path) -> Module {
     Module::build(image, copy.join("module"), &|line| eprintln!("{line}")).unwrap()
 }
 
-/// Waits until the status has said something for half a second, which no passing state does.
-fn await_explanation(subnet: &Subnet, explanation: &str) {
+/// Waits until the status has, or lacks, some words five times running, which no passing state does.
+fn await_status(subnet: &Subnet, words: &str, is_wanted: bool) {
     let (start, mut looks) = (Instant::now(), 0);
     while looks < 5 {
-        std::thread::sleep(Duration::from_millis(100));
+        std::thread::sleep(Duration::from_millis(if is_wanted { 100 } else { 10 }));
         let status = subnet.status().to_string();
-        let line = status.lines().find(|line| line.contains(explanation));
-        looks = line.map_or(0, |_| looks + 1);
-        line.filter(|_| looks == 5)
-            .inspect(|line| eprintln!("{}", line.trim()));
+        let line = status.lines().find(|line| line.contains(words));
+        looks = if line.is_some() == is_wanted {
+            looks + 1
+        } else {
+            0
+        };
+        if let (5, Some(line)) = (looks, line) {
+            eprintln!("{}", line.trim());
+        }
         assert!(
             start.elapsed().as_secs() < 180,
-            "no {explanation:?} in:\n{status}"
+            "waiting on {words:?}:\n{status}"
         );
     }
 }
 
-/// Lets the kernel's own requests end, or it could never close the device.
-fn heal(guest: &Guest, adapter: &Adapter) {
-    for cq in &adapter.subnet().status().adapters[0].cqs {
-        adapter.store(Bar::Pages, cq.page + cqx_ep::OFFSET, 0);
-        adapter.store(Bar::Pages, cq.page + cqx_n1::OFFSET, cqx_n1::ARM.put(1));
+/// Rings for the kernel's own sends, since a process that waits for one cannot be killed.
+fn ring_doorbells(adapter: &Adapter) {
+    for qp in &adapter.subnet().status().adapters[0].queue_pairs {
+        adapter.store(Bar::Pages, qp.page + qpx_sqa::OFFSET, 0);
     }
-    guest.run("saquery -c").unwrap();
 }
 
 #[test]
@@ -224,16 +224,21 @@ fn the_module_has_no_findings_and_each_planted_mistake_is_named() {
     let turn_on =
         |number| format!("plant={number}; echo $plant >/sys/module/ib_ehca/parameters/plant\n");
     for (number, plant) in (1..).zip(PLANTS) {
-        let before = subnet.status().to_string();
-        assert!(!before.contains(plant.explanation), "{before}");
+        await_status(&subnet, plant.explanation, false);
         let job = guest
             .spawn(&(turn_on(number) + BOTH + plant.workload))
             .unwrap();
-        await_explanation(&subnet, plant.explanation);
+        await_status(&subnet, plant.explanation, true);
+        if number == PLANTS.len() {
+            break;
+        }
         guest.run(&turn_on(0)).unwrap();
         if plant.workload == QUERIES {
-            heal(&guest, &adapter);
+            ring_doorbells(&adapter);
         }
-        job.kill().unwrap();
+        match plant.workload.starts_with("both") {
+            true => job.kill().unwrap(),
+            false => job.wait().unwrap(),
+        };
     }
 }

@@ -7,7 +7,8 @@ use crate::initramfs::PLAIN;
 #[test]
 #[ignore = "needs EHCA_PSERIES_KERNEL"]
 fn pseries_bad_rkey_is_a_remote_access_error() {
-    with_each_kernel(&PLAIN, Mode::Datagram, |Pair { a, b, .. }| {
+    with_each_kernel(&PLAIN, Mode::Datagram, |Pair { a, b, subnet }| {
+        subnet.provoked.push("so it failed with REMOTE_ACCESS");
         b.serve_rds(B);
         a.run(&format!("rds-rdma {A} {B} bad-key"));
         a.expect_log("had status 10 (remote access error)");

@@ -274,10 +274,10 @@ impl Pair {
     }
 }
 
-/// Runs a test on a fresh pair for each kernel, in strict mode.
+/// Runs a test on a fresh pair for each kernel, in conformance mode.
 pub(crate) fn with_each_kernel(initramfs: &[u8], mode: Mode, test: impl Fn(&mut Pair)) {
     for kernel in &*KERNELS {
-        let mut pair = Pair::boot(Subnet::serve(&["--strict"]), kernel, initramfs, mode);
+        let mut pair = Pair::boot(Subnet::serve(&["--conformance"]), kernel, initramfs, mode);
         test(&mut pair);
         pair.shut_down();
     }

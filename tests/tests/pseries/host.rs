@@ -114,6 +114,8 @@ impl Drop for Process {
 pub(crate) struct Subnet {
     pub(crate) server: Process,
     dir: TempDir,
+    /// Words of the findings that the test provokes.
+    pub(crate) provoked: Vec<&'static str>,
 }
 
 impl Subnet {
@@ -123,6 +125,7 @@ impl Subnet {
         Self {
             server: start_server(dir.path(), options),
             dir,
+            provoked: Vec::new(),
         }
     }
 
@@ -167,15 +170,17 @@ impl Subnet {
         })
     }
 
+    /// Checks that the adapters have reported what the test has provoked, and nothing else.
     #[track_caller]
     pub(crate) fn assert_no_mistakes(&self) {
-        for adapter in 0..2 {
-            assert_eq!(
-                self.status(adapter)["mistakes"],
-                serde_json::json!([]),
-                "adapter {adapter}"
-            );
+        let lists = [0, 1].map(|adapter| self.status(adapter)["mistakes"].take());
+        let all = lists.iter().flat_map(|list| list.as_array().unwrap());
+        let mut mistakes: Vec<_> = all.map(Value::to_string).collect();
+        for words in &self.provoked {
+            assert_contains(&mistakes.join("\n"), words);
+            mistakes.retain(|mistake| !mistake.contains(words));
         }
+        assert_eq!(mistakes, [""; 0]);
     }
 }
 

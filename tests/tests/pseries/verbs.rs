@@ -48,6 +48,7 @@ fn pseries_libehca_runs_the_libibverbs_examples() {
 fn pseries_libehca_reads_and_writes_only_with_the_right_key() {
     with_each_kernel(&WITH_VERBS, Mode::Datagram, |pair| {
         let idle = [0, 1].map(|adapter| pair.subnet.resources(adapter));
+        pair.subnet.provoked.push("so it failed with REMOTE_ACCESS");
         rdma(pair, "bad-key");
         pair.b.expect_log("has errors");
         pair.b.take_log("print_error_data");
@@ -71,6 +72,9 @@ fn pseries_libehca_takes_the_less_usual_paths() {
         "multicast",
     ];
     with_each_kernel(&WITH_VERBS, Mode::Datagram, |Pair { a, subnet, .. }| {
+        subnet
+            .provoked
+            .push("the message is longer than the receive");
         let idle = subnet.resources(0);
         let failed = |case: &&str| a.try_run(&format!("/corners {case}")).is_err();
         assert_eq!(
