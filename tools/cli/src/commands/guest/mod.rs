@@ -65,7 +65,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     package: Vec<String>,
     /// Puts the adapter behind an emulated Intel IOMMU.
-    #[arg(long, hide = true)]
+    #[arg(long)]
     iommu: bool,
     /// Processors in each guest.
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=64))]
