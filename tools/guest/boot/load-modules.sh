@@ -15,9 +15,13 @@ load() {
 	fi
 }
 
+print_new_messages() {
+	dmesg | tail -n "+$((earlier + 1))" | sed -E '/taint/d; s/^\[[ .0-9]+\] //'
+}
+
 loaded=
 earlier=$(dmesg | wc -l)
-trap 'dmesg | tail -n "+$((earlier + 1))" | sed -E "/taint/d; s/^\[[ .0-9]+\] //"' EXIT
+trap print_new_messages EXIT
 for name; do
 	load "$name"
 done
