@@ -10,16 +10,16 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, UCred, recvmsg,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, UCred, recv, recvmsg,
 };
 use rustix::process::{Gid, Pid, Uid};
 use rustix::rand::{GetRandomFlags, getrandom};
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::maps::MAX_MAPS;
 use super::protocol::{
-    Capabilities, Handshake, Header, MAX_BULK, MAX_DESCRIPTORS, MAX_MESSAGE, MAX_TRANSFER, Refusal,
-    Version, command, flag, split,
+    Access, Capabilities, Handshake, Header, MAX_BULK, MAX_DESCRIPTORS, MAX_MESSAGE, MAX_TRANSFER,
+    Refusal, Version, command, flag, split,
 };
 use super::proxy::was_handed_on;
 use super::session::{Device, Session};
@@ -28,6 +28,8 @@ use crate::socket::outbox::Outbox;
 
 /// How many messages a client gets through before the others, and the subnet, have their turn.
 const MESSAGES_PER_TURN: usize = 32;
+/// So many of the shortest accesses fill it.
+const PEEK_LENGTH: usize = MESSAGES_PER_TURN * (HEADER + size_of::<Access>());
 const HEADER: usize = size_of::<Header>();
 
 /// Finds the device for a client that has shaken hands.
@@ -70,6 +72,9 @@ impl Connection {
 
     /// Takes one turn. An error ends the connection.
     pub(super) fn serve(&mut self, claim: Claim<'_>) -> io::Result<()> {
+        if self.serve_accesses(claim)? {
+            return Ok(());
+        }
         for _ in 0..MESSAGES_PER_TURN {
             if !self.outbox.flush(&self.socket)? || !self.receive()? {
                 return Ok(());
@@ -81,6 +86,41 @@ impl Connection {
             }
         }
         self.outbox.flush(&self.socket).map(drop)
+    }
+
+    /// Serves the register accesses that are waiting with two reads in all, and says whether there were any.
+    ///
+    /// It peeks, so that what is left over keeps its descriptors, and keeps the socket ready.
+    fn serve_accesses(&mut self, claim: Claim<'_>) -> io::Result<bool> {
+        if self.session.is_none() || self.received > 0 || !self.outbox.is_empty() {
+            return Ok(false);
+        }
+        let mut bytes = [0; PEEK_LENGTH];
+        let peeked = recvmsg(
+            &self.socket,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut RecvAncillaryBuffer::default(),
+            RecvFlags::DONTWAIT | RecvFlags::PEEK,
+        );
+        let peeked = (peeked.ok()).filter(|got| !got.flags.contains(ReturnFlags::CTRUNC));
+        let (waiting, mut done) = (&bytes[..peeked.map_or(0, |got| got.bytes)], 0);
+        while let Ok((header, _)) = Header::read_from_prefix(&waiting[done..])
+            && matches!(header.command, command::REGION_READ | command::REGION_WRITE)
+            && let Some(body) = waiting[done..].get(HEADER..header.size as usize)
+            && self.outbox.is_empty()
+        {
+            self.header = header;
+            body.clone_into(&mut self.body);
+            done += HEADER + body.len();
+            let outcome = self.run(claim);
+            self.finish(outcome);
+            self.outbox.flush(&self.socket)?;
+        }
+        // After the reply, since this wakes a client that waits for one.
+        if done > 0 && recv(&self.socket, &mut bytes[..done], RecvFlags::DONTWAIT)?.0 != done {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        Ok(done > 0)
     }
 
     /// Reads no further than the current message, so that descriptors stay with their own.
