@@ -70,3 +70,13 @@ fn an_mpi_program_passes_with_and_without_loss_and_a_fallback_is_caught() {
     assert_eq!(output.matches(": 0 wrong").count(), 4, "{output}");
     assert_eq!(status.code(), Some(1));
 }
+
+#[test]
+#[ignore = "needs openmpi-bin and libopenmpi-dev"]
+fn the_all_reduce_benchmark_gives_both_figures() {
+    let sandbox = Sandbox::new();
+    let program = compile("mpicc", "allreduce", &["-O1", "allreduce.c"]);
+    sandbox.install(&program, "mpi");
+    let output = check_mpi(&sandbox, &format!("UCX_TLS=rc,self mpirun {FOUR_RANKS} 0"));
+    assert_eq!(output.matches(" bytes: ").count(), 2, "{output}");
+}
