@@ -9,16 +9,17 @@ use std::io::IoSlice;
 use std::ops::Range;
 
 use ehca_mmio::completion::{Cqe, Status};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::access::{Unreachable, tail_length};
 use super::maps::{Maps, Place};
+use super::process::MOST_RANGES;
 
 /// No host protects memory in smaller pieces.
 const PAGE: u64 = 4096;
 /// A page holds too few longer payloads to repay the extra copy.
 pub(super) const LONGEST: usize = 1024;
-const MOST_PAYLOADS: usize = 64;
+const MOST_PAYLOADS: usize = MOST_RANGES;
 
 /// The page that holds all of a range, if one does.
 fn page_of(address: u64, length: usize) -> Option<u64> {
@@ -39,13 +40,13 @@ pub(super) struct Held {
     run: RefCell<Run>,
 }
 
-/// Payloads that lie side by side, and the completions that came after the first.
+/// Payloads for one page, and the completions that came after the first.
 #[derive(Default)]
 struct Run {
-    address: u64,
     bytes: Vec<u8>,
-    payloads: Vec<Range<usize>>,
-    completions: Vec<(u64, Cqe)>,
+    /// Where each goes, and where it is in `bytes`.
+    payloads: Vec<(u64, Range<usize>)>,
+    completions: Vec<(u64, [u64; 8])>,
 }
 
 impl Held {
@@ -97,27 +98,41 @@ impl Held {
         self.proven.set(page_of(address, 1));
     }
 
+    /// Takes a payload that is in the page last read, if it can wait.
+    #[inline]
+    pub(super) fn hold_from_last_page(
+        &self,
+        maps: &Maps,
+        from: u64,
+        to: u64,
+        length: usize,
+    ) -> bool {
+        let (known, bytes) = &*self.source.borrow();
+        known.is_some()
+            && *known == page_of(from, length)
+            && self.hold_payload(maps, to, &bytes[(from % PAGE) as usize..][..length])
+    }
+
     /// Takes a payload for a process, if it can wait.
+    #[inline]
     pub(super) fn hold_payload(&self, maps: &Maps, address: u64, bytes: &[u8]) -> bool {
         let page = page_of(address, bytes.len());
         if page.is_none() || page != self.proven.get() {
             return false;
         }
         let run = &mut *self.run.borrow_mut();
-        let at = address.wrapping_sub(run.address) as usize;
-        let place = at..at.wrapping_add(bytes.len());
-        match run.payloads.last() {
-            None => run.address = address,
+        if let Some((last, place)) = run.payloads.last()
+            && (*last, place.len()) == (address, bytes.len())
+        {
             // Nothing promises that the one before is ever seen.
-            Some(last) if *last == place => {
-                run.bytes[place].copy_from_slice(bytes);
-                return true;
-            }
-            Some(last) if last.end == at && run.payloads.len() < MOST_PAYLOADS => {}
-            Some(_) => return false,
+            run.bytes[place.clone()].copy_from_slice(bytes);
+            return true;
+        }
+        if run.payloads.len() == MOST_PAYLOADS {
+            return false;
         }
         let start = run.bytes.len();
-        run.payloads.push(start..start + bytes.len());
+        run.payloads.push((address, start..start + bytes.len()));
         run.bytes.extend_from_slice(bytes);
         self.is_holding.set(true);
         maps.set_holding(true);
@@ -125,10 +140,10 @@ impl Held {
     }
 
     /// Takes a completion, if payloads are waiting.
-    pub(super) fn hold_completion(&self, address: u64, bytes: &[u8]) -> bool {
-        let cqe = (Cqe::read_from_bytes(bytes).ok()).filter(|_| self.is_holding.get());
-        cqe.map(|cqe| self.run.borrow_mut().completions.push((address, cqe)))
-            .is_some()
+    #[inline]
+    pub(super) fn hold_completion(&self, address: u64, words: &[u64]) -> bool {
+        let entry = words.try_into().ok().filter(|_| self.is_holding.get());
+        (entry.map(|entry| self.run.borrow_mut().completions.push((address, entry)))).is_some()
     }
 
     #[inline]
@@ -145,13 +160,20 @@ impl Held {
         let run = &mut *self.run.borrow_mut();
         let lost = run.write_payloads(maps).err();
         self.failure.set(self.failure.get().or(lost));
-        for (address, mut cqe) in run.completions.drain(..) {
+        for (address, entry) in &mut run.completions {
+            let cqe: &mut Cqe = zerocopy::transmute_mut!(entry);
             if lost.is_some() && cqe.status == Status::SUCCESS.0 {
                 cqe.status = Status::RECEIVE_PROTECTION.0.into();
             }
-            let lost = maps.write(address, cqe.as_bytes()).err();
-            self.failure.set(self.failure.get().or(lost));
+            let written = match maps.recent_writable(*address, size_of::<Cqe>()) {
+                Some(range) if range.is_aligned() => {
+                    range.write_words(*entry).map_err(|why| why.at(*address))
+                }
+                _ => maps.write(*address, entry.as_bytes()),
+            };
+            self.failure.set(self.failure.get().or(written.err()));
         }
+        run.completions.clear();
         run.bytes.clear();
         run.payloads.clear();
     }
@@ -161,21 +183,27 @@ impl Run {
     fn write_payloads(&self, maps: &Maps) -> Result<(), Unreachable> {
         // The kernel copies one part after the other, so each payload's end still lands last.
         let mut parts = [IoSlice::new(&[]); 2 * MOST_PAYLOADS];
-        for (pair, payload) in parts.chunks_mut(2).zip(&self.payloads) {
-            let tail = tail_length(self.address + payload.start as u64, payload.len());
-            let (body, tail) = self.bytes[payload.clone()].split_at(payload.len() - tail);
+        let (mut ranges, mut count) = ([(0, 0); MOST_PAYLOADS], 0usize);
+        let page = self.payloads[0].0 / PAGE * PAGE;
+        for (pair, (address, place)) in parts.chunks_mut(2).zip(&self.payloads) {
+            let (start, length) = ((address - page) as usize, place.len());
+            let body = length - tail_length(*address, length);
+            let (body, tail) = self.bytes[place.clone()].split_at(body);
             pair.copy_from_slice(&[IoSlice::new(body), IoSlice::new(tail)]);
+            // The kernel pins the page again for each range, so neighbours are joined.
+            match ranges[..count].last_mut() {
+                Some((last, so_far)) if *last + *so_far == start => *so_far += length,
+                _ => (ranges[count], count) = ((start, length), count + 1),
+            }
         }
-        let parts = &parts[..2 * self.payloads.len()];
-        match maps.find(self.address, self.bytes.len())? {
-            (map, length) if length == self.bytes.len() => match &map.place {
-                Place::Process(process) => {
-                    let written = process.write_parts(self.address - map.first, parts, length);
-                    written.map_err(|why| why.at(self.address))
-                }
-                Place::Direct(_) | Place::Absent => maps.write(self.address, &self.bytes),
-            },
-            _ => maps.write(self.address, &self.bytes),
+        if let Ok((map, room)) = maps.find(page, PAGE as usize)
+            && let (Place::Process(process), true) = (&map.place, room == PAGE as usize)
+        {
+            let parts = &parts[..2 * self.payloads.len()];
+            let written = process.scatter(page - map.first, &ranges[..count], parts);
+            return written.map_err(|why| why.at(self.payloads[0].0));
         }
+        (self.payloads.iter())
+            .try_for_each(|(address, place)| maps.write(*address, &self.bytes[place.clone()]))
     }
 }

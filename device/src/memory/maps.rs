@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use vm_memory::{GuestAddressSpace, GuestMemoryBackend, MmapRegion};
 
 use super::access::{Unreachable, Why};
-use super::direct::Direct;
+use super::copier::Copier;
+use super::direct::{Direct, Writable};
 use super::dirty::DirtyLog;
 use super::mapping::FileWindow;
 use super::process::Process;
@@ -86,13 +87,15 @@ pub(super) struct Maps {
     maps: Vec<Map>,
     /// The direct map that was last found, or null. It points into `maps`, so a change there clears it.
     recent: AtomicPtr<Direct>,
+    /// The same, but null while writes are held back that no other may pass.
+    recent_to_write: AtomicPtr<Direct>,
     /// Its first DMA address, and what turns a DMA address in it into a host address.
     recent_first: Cell<u64>,
     recent_bias: Cell<usize>,
     /// No map is remembered, so that every access takes the long way.
     forgets: bool,
-    /// The same, while writes are held back that no other may pass.
     is_holding: Cell<bool>,
+    pub(super) copier: Option<Copier>,
     survey: Option<Survey>,
     pub(super) log: Option<Arc<DirtyLog>>,
 }
@@ -126,17 +129,28 @@ impl Maps {
 
     /// The only way to change the maps.
     fn maps_mut(&mut self) -> &mut Vec<Map> {
-        self.recent = AtomicPtr::default();
+        (self.recent, self.recent_to_write) = Default::default();
         &mut self.maps
     }
 
     pub(super) fn set_forgets(&mut self, forgets: bool) {
-        (self.forgets, self.recent) = (forgets, AtomicPtr::default());
+        self.forgets = forgets;
+        (self.recent, self.recent_to_write) = Default::default();
     }
 
+    #[inline]
     pub(super) fn set_holding(&self, is_holding: bool) {
         self.is_holding.set(is_holding);
-        self.recent.store(std::ptr::null_mut(), Ordering::Relaxed);
+        self.allow_writes();
+    }
+
+    #[inline]
+    fn allow_writes(&self) {
+        let direct = match self.is_holding.get() {
+            true => std::ptr::null_mut(),
+            false => self.recent.load(Ordering::Relaxed),
+        };
+        self.recent_to_write.store(direct, Ordering::Relaxed);
     }
 
     pub(super) fn refresh(&mut self) {
@@ -210,6 +224,7 @@ impl Maps {
     }
 
     pub(super) fn unmap_all(&mut self) {
+        self.copier = None;
         if self.survey.is_none() {
             self.maps_mut().clear();
         }
@@ -221,9 +236,9 @@ impl Maps {
         let index = self.maps.partition_point(|map| map.last < address);
         let map = self.maps.get(index).filter(|map| map.first <= address);
         let map = map.ok_or(Why::Unmapped.at(address))?;
-        if let (Place::Direct(direct), false) = (&map.place, self.forgets || self.is_holding.get())
-        {
+        if let (Place::Direct(direct), false) = (&map.place, self.forgets) {
             (self.recent).store(std::ptr::from_ref(direct).cast_mut(), Ordering::Relaxed);
+            self.allow_writes();
             self.recent_first.set(map.first);
             (self.recent_bias).set(direct.host_address().wrapping_sub(map.first as usize));
         }
@@ -237,6 +252,14 @@ impl Maps {
         // SAFETY: `find` took the pointer from `maps`, which have not changed since, or it would be null.
         let direct = unsafe { self.recent.load(Ordering::Relaxed).as_ref() }?;
         Some((direct, address.wrapping_sub(self.recent_first.get())))
+    }
+
+    /// A range of that map, unless writes are held back.
+    #[inline(always)]
+    pub(super) fn recent_writable(&self, address: u64, length: usize) -> Option<Writable<'_>> {
+        // SAFETY: as in `recent`, of which it is a copy.
+        let direct = unsafe { self.recent_to_write.load(Ordering::Relaxed).as_ref() }?;
+        direct.writable(address.wrapping_sub(self.recent_first.get()), length)
     }
 
     /// Where `address` is in our address space, if it is in the recent map. Otherwise it is nonsense.

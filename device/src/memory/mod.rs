@@ -3,16 +3,18 @@
 //! `space` is what the adapter calls, `transfer` moves a payload between two guests, and `tap` shows both
 //! to a recording. Below them, `maps` knows which DMA address is where, `direct` touches memory that is
 //! in our address space, `mapping` maps a client's files, `process` reaches other processes, and `dirty`
-//! logs the pages that are written. `held` and `partner` make short and long copies between processes cheaper.
+//! logs the pages that are written. `held` makes short copies between processes cheaper, and `copier` and
+//! `desk` long ones.
 
 mod access;
 mod cache;
+mod copier;
+mod desk;
 mod direct;
 mod dirty;
 mod held;
 mod mapping;
 mod maps;
-mod partner;
 mod process;
 mod space;
 pub(crate) mod tap;
@@ -22,6 +24,7 @@ mod transfer;
 
 pub(crate) use access::{Unreachable, Why};
 pub(crate) use cache::{Intent, prefetch_value};
+pub use desk::CopyingThread;
 pub(crate) use dirty::DirtyLog;
 pub(crate) use mapping::FileWindow;
 pub use maps::Backing;

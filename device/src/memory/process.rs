@@ -2,11 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::os::unix::fs::FileExt;
 
 use super::access::{Why, tail_length};
 use crate::Error;
 use crate::error::require;
+
+/// The most that one call scatters to.
+pub(super) const MOST_RANGES: usize = 64;
 
 /// It has a number, a memory file, or both.
 pub(super) struct Process {
@@ -96,7 +100,11 @@ impl Process {
 
     pub(super) fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Why> {
         let (address, length) = (self.start + offset, into.len());
-        let moved = (self.pid).map(|pid| Remote { pid, address }.read_some(into));
+        let local = vector(into.as_mut_ptr().expose_provenance() as u64, length);
+        let remote = vector(address, length);
+        // SAFETY: the kernel writes only to `into`, and checks the remote range itself.
+        let by_pid = |pid| unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) };
+        let moved = self.pid.map(by_pid);
         whole(
             self.or_by_file(moved, |file| file.read_at(into, address)),
             length,
@@ -108,57 +116,48 @@ impl Process {
         let tail = tail_length(self.start + offset, bytes.len());
         let (body, tail) = bytes.split_at(bytes.len() - tail);
         let parts = [IoSlice::new(body), IoSlice::new(tail)];
-        self.write_parts(offset, &parts, bytes.len())
+        self.scatter(offset, &[(0, bytes.len())], &parts)
     }
 
-    /// Writes `parts`, which have `length` bytes in all, side by side and in order.
-    pub(super) fn write_parts(
+    /// Writes `parts` in order to `ranges`, each a distance from `offset` and a length. No part lies in two.
+    pub(super) fn scatter(
         &self,
         offset: u64,
+        ranges: &[(usize, usize)],
         parts: &[IoSlice],
-        length: usize,
     ) -> Result<(), Why> {
-        let address = self.start + offset;
-        let moved = (self.pid).map(|pid| Remote { pid, address }.write_some(parts, length));
-        let by_file = |file: &File| Ok(rustix::io::pwritev(file, parts, address)?);
+        let address = |distance| self.start + offset + distance as u64;
+        let mut remote = [const { MaybeUninit::uninit() }; MOST_RANGES];
+        for (slot, &(distance, length)) in remote[..ranges.len()].iter_mut().zip(ranges) {
+            slot.write(vector(address(distance), length));
+        }
+        // SAFETY: `IoSlice` has the layout of `iovec`, and that many of `remote` are set. The kernel
+        // checks the remote ranges, which whoever made the map has given over to the adapter.
+        let moved = self.pid.map(|pid| unsafe {
+            let (local, remote) = (parts.as_ptr().cast(), remote.as_ptr().cast());
+            libc::process_vm_writev(pid, local, parts.len() as _, remote, ranges.len() as _, 0)
+        });
+        let by_file = |file: &File| {
+            let (mut rest, mut moved) = (parts, 0);
+            for &(distance, length) in ranges {
+                let mut left = length;
+                let is_in_range = |part: &&IoSlice| {
+                    (left.checked_sub(part.len()).map(|less| left = less)).is_some()
+                };
+                let own;
+                (own, rest) = rest.split_at(rest.iter().take_while(is_in_range).count());
+                moved += rustix::io::pwritev(file, own, address(distance))?;
+            }
+            Ok(moved)
+        };
+        let length = ranges.iter().map(|range| range.1).sum();
         whole(self.or_by_file(moved, by_file), length)
     }
 }
 
-/// A place in a process that any thread can reach by the process's number.
-#[derive(Clone, Copy, Default)]
+/// A place in a process, by the process's number.
+#[derive(Clone, Copy)]
 pub(super) struct Remote {
-    pid: i32,
+    pub(super) pid: i32,
     pub(super) address: u64,
-}
-
-impl Remote {
-    pub(super) fn after(self, length: usize) -> Self {
-        let address = self.address + length as u64;
-        Self { address, ..self }
-    }
-
-    /// Says whether it has read everything.
-    pub(super) fn read(self, into: &mut [u8]) -> bool {
-        self.read_some(into) == into.len().cast_signed()
-    }
-
-    /// Says whether it has written everything.
-    pub(super) fn write(self, bytes: &[u8]) -> bool {
-        self.write_some(&[IoSlice::new(bytes)], bytes.len()) == bytes.len().cast_signed()
-    }
-
-    fn read_some(self, into: &mut [u8]) -> isize {
-        let local = vector(into.as_mut_ptr().expose_provenance() as u64, into.len());
-        let remote = vector(self.address, into.len());
-        // SAFETY: the kernel writes only to `into`, and checks the remote range itself.
-        unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) }
-    }
-
-    fn write_some(self, parts: &[IoSlice], length: usize) -> isize {
-        let (local, remote) = (parts.as_ptr().cast(), vector(self.address, length));
-        // SAFETY: `IoSlice` has the layout of `iovec`. The kernel checks the remote range, which
-        // whoever made the map has given over to the adapter.
-        unsafe { libc::process_vm_writev(self.pid, local, parts.len() as _, &remote, 1, 0) }
-    }
 }

@@ -4,12 +4,15 @@
 //! has to see, take the long way.
 
 use std::cell::{Cell, RefCell};
+use std::fs::File;
 use std::sync::Arc;
 
 use vm_memory::{GuestAddressSpace, GuestMemoryBackend};
+use zerocopy::IntoBytes;
 
 use super::access::{Unreachable, Why};
 use super::cache::{Intent, prefetch_lines};
+use super::copier::Copier;
 use super::direct::{Readable, Writable};
 use super::dirty::DirtyLog;
 use super::held::Held;
@@ -75,6 +78,12 @@ impl Memory {
         self.maps.unmap_all();
     }
 
+    /// Has a thread of process `pid` fetch long payloads for it, and says whether that can help.
+    pub(crate) fn attach_copier(&mut self, pid: i32, desk: &File) -> bool {
+        self.maps.copier = Copier::new(pid, desk);
+        self.maps.copier.is_some()
+    }
+
     /// Starts or stops marking each write in a log.
     pub(crate) fn set_log(&mut self, log: Option<Arc<DirtyLog>>) {
         self.maps.set_log(log);
@@ -85,12 +94,6 @@ impl Memory {
     pub(super) fn recent_readable(&self, address: u64, length: usize) -> Option<Readable<'_>> {
         let (direct, offset) = self.maps.recent(address)?;
         direct.readable(offset, length)
-    }
-
-    #[inline(always)]
-    pub(super) fn recent_writable(&self, address: u64, length: usize) -> Option<Writable<'_>> {
-        let (direct, offset) = self.maps.recent(address)?;
-        direct.writable(offset, length)
     }
 
     /// Starts to fetch `lines` cache lines from `address`, on the guess that the recent map has them.
@@ -226,19 +229,19 @@ impl Memory {
         address: u64,
         words: [u64; N],
     ) -> Result<(), Unreachable> {
-        match (self.recent_writable(address, 8 * N)).filter(Writable::is_aligned) {
+        match (self.maps.recent_writable(address, 8 * N)).filter(Writable::is_aligned) {
             Some(range) => range.write_words(words).map_err(|why| why.at(address)),
             None => {
                 std::hint::cold_path();
-                self.write_entry(address, words.map(u64::to_ne_bytes).as_flattened())
+                self.write_entry(address, &{ words })
             }
         }
     }
 
-    fn write_entry(&self, address: u64, bytes: &[u8]) -> Result<(), Unreachable> {
-        match self.held.hold_completion(address, bytes) {
+    fn write_entry(&self, address: u64, words: &[u64]) -> Result<(), Unreachable> {
+        match self.held.hold_completion(address, words) {
             true => Ok(()),
-            false => self.write(address, bytes),
+            false => self.write(address, words.as_bytes()),
         }
     }
 

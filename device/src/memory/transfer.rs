@@ -1,15 +1,15 @@
 //! Payloads: the one copy from guest to guest, and gathering and scattering.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 
 use ehca_qp::{Payload, Span};
 
 use super::access::{Unreachable, Why};
 use super::cache::room_like;
+use super::copier;
 use super::direct::{Gone, Readable, Writable};
 use super::held;
 use super::maps::{Map, Place};
-use super::partner::{self, Partner};
 use super::process::Remote;
 use super::space::Memory;
 
@@ -17,16 +17,6 @@ use super::space::Memory;
 #[derive(Default)]
 pub(crate) struct Staging {
     room: RefCell<Vec<u8>>,
-    partner: OnceCell<Option<RefCell<Partner>>>,
-}
-
-impl Staging {
-    /// Says whether two threads have made the copy. If not, a plain one can find out why.
-    fn copy_in_halves(&self, ends: (Remote, Remote), length: usize) -> bool {
-        let partner = (self.partner).get_or_init(|| Partner::start().map(RefCell::new));
-        let room = &mut *self.room.borrow_mut();
-        (partner.as_ref()).is_some_and(|partner| partner.borrow_mut().copy(ends, length, room))
-    }
 }
 
 /// Where the payloads of an arriving batch are. All of them are known before the first is copied.
@@ -157,19 +147,28 @@ impl Memory {
             && let Some(source) = memory
                 .unwrap_or(self)
                 .recent_readable(start, length as usize)
-            && let Some(target) = self.recent_writable(to, length as usize)
+            && let Some(target) = self.maps.recent_writable(to, length as usize)
         {
             return copy_range((source, start), (target, to));
         }
         std::hint::cold_path();
-        self.copy_to_spans(
-            source,
-            *payload,
-            &[Span {
-                address: to,
-                length,
-            }],
-        )
+        self.copy_to_run_anywhere(source, *payload, to)
+    }
+
+    #[inline(never)]
+    fn copy_to_run_anywhere(
+        &self,
+        source: &Source,
+        payload: Payload,
+        address: u64,
+    ) -> Result<(), CopyFailure> {
+        let Payload { start, length, .. } = payload;
+        if let (Source::Guest { .. }, None) = (source, payload.first_span)
+            && (self.held).hold_from_last_page(&self.maps, start, address, length as usize)
+        {
+            return Ok(());
+        }
+        self.copy_to_spans(source, payload, &[Span { address, length }])
     }
 
     /// Copies a payload to spans of this memory that are just as long, in ascending order.
@@ -238,7 +237,9 @@ impl Memory {
                 }
                 if !(to_process && self.held.hold_payload(&self.maps, to, bytes)) {
                     self.write(to, bytes).map_err(CopyFailure::Target)?;
-                    self.held.prove(to + (length as u64 - 1));
+                    if to_process {
+                        self.held.prove(to + (length as u64 - 1));
+                    }
                 }
                 return Ok(length);
             }
@@ -249,10 +250,11 @@ impl Memory {
             {
                 return copy_range((source, from), (target, to)).map(|()| length);
             }
-            if length >= partner::SHORTEST
+            if length >= copier::SHORTEST
                 && self.may_bypass_writes()
-                && let Some(ends) = remote(from_map, from).zip(remote(to_map, to))
-                && staging.copy_in_halves(ends, length)
+                && let Some(copier) = &self.maps.copier
+                && let Some((from, to)) = remote(from_map, from).zip(remote(to_map, to))
+                && copier.copy(from, to, length)
             {
                 return Ok(length);
             }

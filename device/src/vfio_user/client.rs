@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ehca_mmio::bar0::r4;
 use ehca_mmio::hypercall::{Opcode, ReturnCode};
@@ -25,6 +26,7 @@ use super::protocol::{
     ProcessMap, SetIrqs, Unmap, Version, command, flag, region, split,
 };
 use crate::lock;
+use crate::memory::CopyingThread;
 use crate::socket::listener::is_limit;
 use crate::socket::listener::{connect, explain_loss};
 use crate::{Bar, Reply};
@@ -38,6 +40,8 @@ pub struct Client {
     /// Held from a command to its reply.
     exchange: Mutex<Exchange>,
     challenge: Option<u64>,
+    /// The process is mapped by its pid, and has not yet offered a thread.
+    may_lend: AtomicBool,
 }
 
 #[derive(Default)]
@@ -147,6 +151,7 @@ impl Client {
             socket,
             exchange: Mutex::default(),
             challenge: None,
+            may_lend: false.into(),
         };
         client.challenge = client.shake_hands()?;
         Ok(client)
@@ -277,7 +282,7 @@ impl Client {
         };
         match self.call(command::PROCESS_MAP, map.as_bytes(), &[], &[]) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
-            result => return result.map(drop),
+            result => return result.map(|_| self.may_lend.store(true, Ordering::Relaxed)),
         }
         let memory = open_own_memory().map_err(|error| {
             if is_limit(&error) {
@@ -291,6 +296,18 @@ impl Client {
         })?;
         self.call(command::PROCESS_MAP, map.as_bytes(), &[], &[memory.as_fd()])
             .map(drop)
+    }
+
+    /// Offers the server a thread that fetches long payloads for this process. If that is wanted, the
+    /// caller should run it. It is at most once, after [`Self::expose_process`].
+    #[doc(hidden)]
+    pub fn lend_thread(&self) -> io::Result<Option<CopyingThread>> {
+        if !self.may_lend.swap(false, Ordering::Relaxed) {
+            return Ok(None);
+        }
+        let (thread, desk) = CopyingThread::new()?;
+        let is_wanted = self.call(command::COPIER, &[], &[], &[desk.as_fd()])? == [1];
+        Ok(is_wanted.then_some(thread))
     }
 
     /// Removes every map that lies in the range. The adapter never touches it once this returns.

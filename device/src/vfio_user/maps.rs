@@ -102,6 +102,7 @@ pub(super) struct Maps {
     usage: Usage,
     /// Readable once the process that is mapped by its pid has ended, and the pid may be reused.
     pub(super) process: Option<OwnedFd>,
+    has_had_copier: bool,
 }
 
 impl Maps {
@@ -113,6 +114,7 @@ impl Maps {
             sharing: SharingCheck::default(),
             usage: Usage::default(),
             process: None,
+            has_had_copier: false,
         }
     }
 
@@ -212,6 +214,23 @@ impl Maps {
             unsafe { Backing::process(pid, address) },
             Usage::default(),
         )
+    }
+
+    /// Says whether the thread at `desk` will be used.
+    pub(super) fn attach_copier(
+        &mut self,
+        peer: Option<UCred>,
+        desk: Option<File>,
+    ) -> Result<bool, Refusal> {
+        let desk = desk.ok_or_else(|| Refusal::invalid("a copier needs a descriptor"))?;
+        let peer = peer.filter(|_| self.process.is_some() && !self.has_had_copier);
+        let rule = "only a process that is mapped by its pid may have a copier, and only one";
+        let pid = peer.ok_or_else(|| Refusal::invalid(rule))?.pid.as_raw_pid();
+        self.has_had_copier = true;
+        let fabric = &mut self.adapter.subnet().lock().fabric;
+        Ok(fabric.with(self.adapter.index(), |hca, _| {
+            hca.memory.attach_copier(pid, &desk)
+        }))
     }
 
     fn insert(

@@ -37,6 +37,8 @@ mod windows;
 
 use std::path::{Path, PathBuf};
 
+#[doc(hidden)]
+pub use crate::memory::CopyingThread;
 pub use client::Client;
 #[doc(hidden)]
 pub use proxy::connect_for_another;

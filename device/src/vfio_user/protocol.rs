@@ -34,6 +34,8 @@ pub(super) mod command {
     pub(crate) const PROCESS_MAP: u16 = 0xe4ca;
     /// Ours: a request to RDMA CM's directory. Only the `any` socket knows it.
     pub(crate) const DIRECTORY: u16 = 0xe4cb;
+    /// Ours: the desk of a thread that fetches long payloads for a process that is mapped by its pid.
+    pub(crate) const COPIER: u16 = 0xe4cc;
 }
 
 pub(super) mod flag {

@@ -164,6 +164,11 @@ impl Session {
                 Some(file) => self.maps.map_process_file(split(body)?.0, file),
                 None => self.maps.map_process(split(body)?.0, self.peer, challenge),
             },
+            (command::COPIER, Some(_)) => {
+                let is_wanted = self.maps.attach_copier(self.peer, one_file(descriptors)?)?;
+                out.push(is_wanted.into());
+                Ok(())
+            }
             (command::DIRECTORY, _) if let Some(tenant) = &mut self.tenant => {
                 tenant.answer(body, out)
             }

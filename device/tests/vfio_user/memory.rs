@@ -87,3 +87,18 @@ fn process_memory_needs_the_handshake_and_proof() {
         .unwrap();
     assert!(sees_secret(&served, 0) && sees_secret(&served, 4096));
 }
+
+#[test]
+fn only_a_process_that_is_mapped_by_its_pid_has_a_copier_and_only_one() {
+    const COPIER: u16 = 0xe4cc;
+    let (served, desk) = (serve(), memfd(0));
+    let raw = Raw::connect(&served.socket);
+    let challenge = ask_for_challenge(&raw);
+    assert_eq!(raw.call(COPIER, &[], &[desk.as_fd()]), Err(EINVAL));
+    let body = longs(&[address_of(&SECRET), 0, 6, address_of(&challenge)]);
+    raw.call(PROCESS_MAP, &body, &[]).unwrap();
+    assert_eq!(raw.call(COPIER, &[], &[]), Err(EINVAL));
+    // The file is too short to be used.
+    assert_eq!(raw.call(COPIER, &[], &[desk.as_fd()]), Ok(vec![0]));
+    assert_eq!(raw.call(COPIER, &[], &[desk.as_fd()]), Err(EINVAL));
+}

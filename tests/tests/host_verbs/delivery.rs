@@ -6,11 +6,13 @@ use crate::compiler::compile;
 use crate::sandbox::Sandbox;
 use crate::scenarios::sandbox;
 
-const ANYWHERE: [&str; 4] = [
+const ANYWHERE: [&str; 6] = [
     "writes_land_before_what_follows_them",
     "the_last_byte_of_a_long_write_lands_last",
     "a_list_sees_its_own_writes",
     "registered_memory_keeps_its_meaning",
+    "short_writes_land_just_where_they_should",
+    "a_stopped_receiver_holds_nothing_up",
 ];
 /// These protect pages, which a copy through a memory file ignores.
 const BY_PID: [&str; 2] = [
@@ -42,6 +44,18 @@ fn where_no_process_may_reach_another_by_its_number() {
     let sandbox = sandbox();
     sandbox.install(&compile("cc", "refuse", &["refuse.c"]), "refuse");
     check(&sandbox, "./refuse ./ehca exec", &ANYWHERE);
+}
+
+/// So it is under Yama, where only a parent may.
+#[test]
+#[ignore = "needs a C compiler and libibverbs-dev"]
+fn where_only_the_subnet_may_reach_the_programs() {
+    let sandbox = sandbox();
+    sandbox.install(&compile("cc", "refuse-programs", &["refuse.c"]), "refuse");
+    for scenario in [ANYWHERE[1], BY_PID[1]] {
+        let command = ["env", "RUST_LOG=off", "./refuse", "./scenario", scenario];
+        assert_eq!(sandbox.check_traffic(&command), "passed\n");
+    }
 }
 
 #[test]

@@ -17,7 +17,7 @@ use crate::shield::Cloak;
 /// They share one event queue, since one thread reads it and each more would cost the server a descriptor.
 pub(crate) const COMPLETION_VECTORS: u8 = 8;
 /// The adapter is a thread, which may be waiting for the core on which a program spins.
-const EMPTY_POLLS_BEFORE_YIELD: u32 = 16;
+const EMPTY_POLLS_BEFORE_YIELD: u32 = 4;
 
 pub(crate) type Cq = Handle<Completions>;
 

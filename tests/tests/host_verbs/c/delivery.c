@@ -1,5 +1,6 @@
 /* What stays true of messages between two processes, however the adapter makes its copies. */
 #include <pthread.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -20,7 +21,7 @@ static bool split(struct side *side, char *memory, size_t size, uint32_t *rkey, 
 	bool me = fork() == 0;
 	make_side(side, IBV_QPT_RC, false);
 	side->qp = make_qp(side, 256);
-	/* Only then is a burst long enough for two threads to copy. */
+	/* Only then is a burst at its longest. */
 	side->mtu = IBV_MTU_4096;
 	CHECK(side->mr = ibv_reg_mr(side->pd, memory, size, ALL_ACCESS));
 	shared->ends[me].lid = side->lid;
@@ -182,6 +183,36 @@ void writes_land_before_what_follows_them(void)
 	join(is_receiver, meeting);
 }
 
+/* One list of short writes, in runs and with gaps, backwards through two pages, and some over others. */
+void short_writes_land_just_where_they_should(void)
+{
+	enum { COUNT = 150, SIZE = 2 * PAGE };
+	char *memory = map_pages(SIZE, MAP_PRIVATE), expected[SIZE] = { 0 };
+	struct ibv_send_wr wrs[COUNT];
+	struct ibv_sge sges[COUNT];
+	struct side side;
+	pthread_barrier_t *meeting;
+	uint32_t rkey;
+	bool is_receiver = split(&side, memory, SIZE, &rkey, &meeting);
+
+	for (int i = 0, from = 0, to = 0, length = 0; i < COUNT; i++) {
+		from += length;
+		to = i % 3 ? to + length : SIZE - 100 - i * (i % 2 ? 45 : 44);
+		length = 1 + i * 7 % 32;
+		memset(expected + to, i + 1, length);
+		if (!is_receiver)
+			memset(memory + from, i + 1, length);
+		sges[i] = sge_of(side.mr, from, length);
+		wrs[i] = rdma(IBV_WR_RDMA_WRITE, memory + to, rkey);
+	}
+	pthread_barrier_wait(meeting);
+	if (!is_receiver)
+		run_list(&side, wrs, sges, COUNT);
+	pthread_barrier_wait(meeting);
+	CHECK(!is_receiver || !memcmp(memory, expected, SIZE));
+	join(is_receiver, meeting);
+}
+
 /* Writes to one word, each followed by an atomic and a read of it, all in one list. */
 void a_list_sees_its_own_writes(void)
 {
@@ -239,7 +270,7 @@ static void fill_peer(struct side *side, bool is_receiver, uint32_t rkey, pthrea
 	CHECK(is_all(side->mr->addr, WHOLE, value));
 }
 
-/* The page is in the first or the second half of a piece that two threads copy, on either side. */
+/* The page is at the start or in the middle of a burst, on either side. The write before it wakes the receiver's copier. */
 void a_long_write_fails_at_a_protected_page(void)
 {
 	for (int variant = 0; variant < 4; variant++) {
@@ -254,7 +285,9 @@ void a_long_write_fails_at_a_protected_page(void)
 			CHECK(!mprotect(memory + (variant / 2 ? LONG_PIECE / 2 : 0), 1, PROT_NONE));
 		pthread_barrier_wait(meeting);
 		if (!is_receiver) {
-			struct ibv_send_wr write = rdma(IBV_WR_RDMA_WRITE, memory, rkey);
+			struct ibv_send_wr write = rdma(IBV_WR_RDMA_WRITE, memory + LONG_PIECE, rkey);
+			CHECK(run(&side, write, sge_of(side.mr, LONG_PIECE, LONG_PIECE)) == IBV_WC_SUCCESS);
+			write = rdma(IBV_WR_RDMA_WRITE, memory, rkey);
 			enum ibv_wc_status status = run(&side, write, sge_of(side.mr, 0, LONG_PIECE));
 			CHECK(status == (at_receiver ? IBV_WC_REM_ACCESS_ERR : IBV_WC_LOC_PROT_ERR));
 		}
@@ -296,6 +329,48 @@ void registered_memory_keeps_its_meaning(void)
 	if (!is_receiver)
 		CHECK(run(&side, rdma(IBV_WR_RDMA_WRITE, memory, rkey), sge_of(side.mr, 0, WHOLE)) == IBV_WC_REM_ACCESS_ERR);
 	join(is_receiver, meeting);
+}
+
+static pid_t victim;
+
+static void *stop_and_continue(void *unused)
+{
+	for (;; usleep(300)) {
+		kill(victim, SIGSTOP);
+		usleep(1000);
+		kill(victim, SIGCONT);
+	}
+	return unused;
+}
+
+/* The receiver makes long copies itself, and a stop mostly finds it in one. Then it stays stopped, and is then killed. */
+void a_stopped_receiver_holds_nothing_up(void)
+{
+	char *memory = map_pages(2 * WHOLE, MAP_PRIVATE), *back = memory + WHOLE;
+	struct side side;
+	pthread_barrier_t *meeting;
+	pthread_t stopper;
+	uint32_t rkey;
+	pid_t *receiver = map_pages(PAGE, MAP_SHARED);
+	bool is_receiver = split(&side, memory, 2 * WHOLE, &rkey, &meeting);
+
+	if (is_receiver)
+		*receiver = getpid();
+	pthread_barrier_wait(meeting);
+	while (is_receiver)
+		pause();
+	victim = *receiver;
+	CHECK(!pthread_create(&stopper, NULL, stop_and_continue, NULL));
+	for (int round = 1; round <= 120; round++) {
+		if (round == 100)
+			CHECK(!pthread_cancel(stopper) && !pthread_join(stopper, NULL) && !kill(victim, SIGSTOP));
+		memset(memory, round, WHOLE);
+		for (int i = 0; i < 4; i++)
+			CHECK(run(&side, rdma(IBV_WR_RDMA_WRITE, memory, rkey), sge_of(side.mr, 0, WHOLE)) == IBV_WC_SUCCESS);
+		CHECK(run(&side, rdma(IBV_WR_RDMA_READ, memory, rkey), sge_of(side.mr, WHOLE, WHOLE)) == IBV_WC_SUCCESS);
+		CHECK(is_all(back, WHOLE, round));
+	}
+	CHECK(!kill(victim, SIGKILL) && wait(NULL) == victim);
 }
 
 static double cpu_seconds(pid_t pid)

@@ -1,6 +1,7 @@
 //! Protection domains, memory regions and memory windows.
 
 mod buffer;
+mod copying;
 mod on_demand;
 mod pinning;
 mod region;

@@ -92,6 +92,9 @@ impl Request {
         require(fits, "the range from iova wraps around")?;
         // SAFETY: as the caller promises.
         let region = unsafe { pd.register(start.cast(), length, iova, rights(self.access)) }?;
+        if self.is_written() {
+            super::copying::start_for(pd.context.adapter, length);
+        }
         Ok(Registration {
             on_demand: OnDemand::list(pd, &region, self),
             region,
