@@ -122,7 +122,8 @@ impl Hca {
             queue_type: queue.0,
         };
         let mut contents = vec![0; size as usize];
-        for address in all[all.len().saturating_sub(count)..].to_owned() {
+        let added = all[all.len().saturating_sub(count)..].to_vec();
+        for address in added {
             let name = describe(claim);
             // The adapter writes a shadow's kick flags.
             let contents = match (handle.kind, queue) {
