@@ -88,7 +88,7 @@ pub(crate) struct Shared {
     pub(crate) spare_page_lists: Mutex<Vec<RawDma>>,
     features: Features,
     last_pd: AtomicU32,
-    /// The GIDs that addresses have used, by port and index. They never change.
+    /// The GIDs that addresses have used, by port and index, since the last news of a port.
     source_gids: Mutex<BTreeMap<(u8, u8), Gid>>,
     process_base: Mutex<Option<u64>>,
 }
@@ -169,7 +169,8 @@ impl Context {
         Cq::new(self, entries, vector)
     }
 
-    /// Makes the address of datagrams that leave by `port`.
+    /// Makes the address of datagrams that leave by `port`. The port's GID is looked up once, and again
+    /// after [`Self::next_event`] has reported that a port changed or came up.
     pub fn create_address(&self, port: u8, path: &Path) -> Result<Address> {
         let index = path.grh.map_or(0, |route| route.source_index);
         let is_wide = self.has(Features::WIDE_FLOW_LABELS);
@@ -224,7 +225,11 @@ impl Context {
 
     /// The next event, if one is waiting.
     pub fn next_event(&self) -> Result<Option<Event>> {
-        self.shared.events.next()
+        let event = self.shared.events.next()?;
+        if let Some(Event::PortChanged { .. } | Event::PortActive { .. }) = event {
+            lock(&self.shared.source_gids).clear();
+        }
+        Ok(event)
     }
 
     /// The next event, or `None` after `timeout`.
