@@ -104,9 +104,9 @@ pub(crate) fn command(image: &Image, machine: &Machine, control: &Path) -> Comma
 }
 
 /// A panic restarts the guest, which the host notices. The timer options keep the clock on the
-/// TSC and let a guest boot on a busy host.
+/// TSC and let a guest boot on a busy host. Clearing every page as it is allocated is slow under TCG.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 tsc=reliable no_timer_check \
-     mitigations=off cryptomgr.notests nosoftlockup";
+     mitigations=off cryptomgr.notests nosoftlockup init_on_alloc=0";
 
 fn export(folder: &Path, tag: &str, writable: bool) -> String {
     let (path, read_only) = (escape(folder), if writable { "off" } else { "on" });
