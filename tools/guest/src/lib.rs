@@ -32,6 +32,7 @@ mod module;
 mod own_kernel;
 mod qemu;
 mod tool;
+mod tsc;
 
 pub use driver::Driver;
 pub use error::Error;

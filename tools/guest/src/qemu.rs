@@ -5,8 +5,8 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::Image;
 use crate::tool::unpacked;
+use crate::{Image, tsc};
 
 /// The hardware of one guest.
 #[derive(Clone, Debug)]
@@ -59,7 +59,7 @@ pub(crate) fn command(image: &Image, machine: &Machine, control: &Path) -> Comma
     option("-display", "none");
     option("-kernel", &image.kernel.join("vmlinuz").to_string_lossy());
     option("-initrd", &image.kernel.join("initramfs").to_string_lossy());
-    let mut arguments = KERNEL_ARGUMENTS.to_owned();
+    let mut arguments = format!("{KERNEL_ARGUMENTS} tsc_early_khz={}", tsc::khz());
     if machine.iommu {
         // Only in caching mode does the guest report new mappings, which QEMU must pass on.
         option("-device", "intel-iommu,caching-mode=on");
