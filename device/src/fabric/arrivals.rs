@@ -19,6 +19,7 @@ const LONGEST: u32 = 64;
 fn join(burst: &mut Burst, packet: &Burst) -> bool {
     let mtu = burst.payload.length / burst.packets;
     let follows = !burst.last
+        && !burst.ack_request
         && !packet.first
         && burst.packets < LONGEST
         && packet.psn == burst.psn + burst.packets

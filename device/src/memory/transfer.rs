@@ -93,13 +93,23 @@ impl Memory {
     /// A copy of a payload that is in this memory.
     pub(crate) fn gather(&self, spans: &[Span], payload: Payload) -> Result<Vec<u8>, Unreachable> {
         let mut bytes = vec![0; payload.length as usize];
-        let mut rest = &mut bytes[..];
+        self.gather_into(spans, payload, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The same, into room that is just as long.
+    pub(crate) fn gather_into(
+        &self,
+        spans: &[Span],
+        payload: Payload,
+        mut rest: &mut [u8],
+    ) -> Result<(), Unreachable> {
         for span in runs(spans, payload) {
             let part;
             (part, rest) = rest.split_at_mut(span.length as usize);
             self.read(span.address, part)?;
         }
-        Ok(bytes)
+        Ok(())
     }
 
     /// Writes bytes to spans that are just as long.

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use ehca_qp::wire::roce::PORT;
@@ -83,6 +83,7 @@ fn new_socket(address: IpAddr) -> io::Result<OwnedFd> {
         sockopt::set_ipv6_mtu_discover(&socket, Ipv6PathMtuDiscovery::DO)?;
         setsockopt(&socket, option::Ipv6RecvTClass, &true)?;
         setsockopt(&socket, option::Ipv6RecvHopLimit, &true)?;
+        accept_zero_checksums(&socket)?;
     }
     sockopt::set_socket_recv_buffer_size(&socket, BUFFER_SIZE)?;
     sockopt::set_socket_send_buffer_size(&socket, BUFFER_SIZE)?;
@@ -90,4 +91,21 @@ fn new_socket(address: IpAddr) -> io::Result<OwnedFd> {
         log::info!("RoCE receives one datagram at a time: {error}");
     }
     Ok(socket)
+}
+
+/// RoCEv2 senders leave the UDP checksum 0, which IPv6 otherwise forbids.
+fn accept_zero_checksums(socket: &OwnedFd) -> io::Result<()> {
+    const UDP_NO_CHECK6_RX: libc::c_int = 102;
+    let (on, size): (libc::c_int, _) = (1, size_of::<libc::c_int>() as _);
+    // SAFETY: the call reads `size` bytes of `on`.
+    let outcome = unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_UDP,
+            UDP_NO_CHECK6_RX,
+            (&raw const on).cast(),
+            size,
+        )
+    };
+    Ok(nix::Error::result(outcome).map(drop)?)
 }

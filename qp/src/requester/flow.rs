@@ -87,6 +87,11 @@ impl Flow {
 
 impl Requester {
     #[inline]
+    pub(crate) fn crosses_a_network(&self) -> bool {
+        self.flow.is_some()
+    }
+
+    #[inline]
     pub(super) fn in_flight(&self) -> u32 {
         self.next_psn.since(self.unacked)
     }

@@ -8,7 +8,7 @@ use ehca_mmio::work::Operation;
 use super::{Arrival, Fatal, Incoming, Refusal};
 use crate::{
     Access, Atomic, Body, Burst, Denied, Extra, Host, MAX_MESSAGE, Psn, QueuePair, Request, Sge,
-    Transport, UpdateError,
+    Syndrome, Transport, UpdateError,
 };
 
 impl QueuePair {
@@ -41,11 +41,11 @@ impl QueuePair {
                     Incoming::Write { .. } => return Err(Fatal::OUT_OF_TURN.into()),
                 };
                 self.execute_send(arrival, burst, (received, extra), host)?;
-                (burst.packets, is_reliable)
+                (burst.packets, is_reliable && self.owes_ack_after(burst))
             }
             Request::Write { target, immediate } => {
                 self.execute_write(arrival, burst, (target, immediate), host)?;
-                (burst.packets, is_reliable)
+                (burst.packets, is_reliable && self.owes_ack_after(burst))
             }
             Request::Read { .. } | Request::Atomic { .. } if !is_reliable => {
                 return Err(Fatal::invalid("reads and atomics need RC").into());
@@ -62,6 +62,15 @@ impl QueuePair {
         };
         self.responder.advance(burst.psn + packets, msn, needs_ack);
         Ok(())
+    }
+
+    /// Across a network, packets may come one by one. Within a message, only those that ask get an ACK there.
+    #[inline]
+    fn owes_ack_after(&self, burst: &Burst) -> bool {
+        burst.last
+            || burst.ack_request
+            || !self.requester.crosses_a_network()
+            || matches!(self.responder.acknowledge, Some((_, Syndrome::Ack)))
     }
 
     /// Carries out the first bursts for as long as each is a whole send of one packet and next in order,

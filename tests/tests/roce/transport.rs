@@ -154,6 +154,24 @@ fn a_long_message_asks_for_acknowledgements_on_the_way() -> Result<()> {
     Ok(())
 }
 
+/// Soft-RoCE's packets come one by one.
+#[test]
+fn within_a_message_only_a_packet_that_asks_is_acknowledged() -> Result<()> {
+    let network = Network::new(IPV4, 1);
+    let (a, b) = network.connect(builder());
+    let [sender, receiver] = &network.machines;
+    a.qp.post(Work::write(a.buffer.sge(..20 * 1024), b.buffer.remote(0)))?;
+    sender.subnet.settle();
+    let mut answered = Vec::new();
+    for (index, datagram) in sender.sent().iter().enumerate() {
+        (receiver.subnet).simulate_arrival(sender.address, datagram.len(), datagram);
+        receiver.subnet.settle();
+        answered.extend(receiver.sent().iter().map(|_| index));
+    }
+    assert_eq!(answered, [15, 19]);
+    Ok(())
+}
+
 #[test]
 fn a_dead_peer_is_tried_ever_more_slowly_and_then_given_up() -> Result<()> {
     let mut network = Network::new(IPV4, 1);

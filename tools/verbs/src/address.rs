@@ -14,6 +14,8 @@ use crate::ethernet::{self, is_ethernet};
 use crate::handle::{Body, Handle, Owned};
 use crate::memory::Pd;
 
+const MAX_FLOW_LABEL: u32 = 0xf_ffff;
+
 pub(crate) type Ah = Handle<Addressee>;
 
 pub(crate) struct Addressee {
@@ -40,7 +42,10 @@ impl ibv_ah_attr {
                 self.grh.sgid_index.into(),
                 0..=is_ethernet().into(),
             )?;
-            check("grh.flow_label", self.grh.flow_label, 0..=0xf_ffff)?;
+            // UCX sets the upper bits on a RoCE port, where Linux ignores them.
+            if !is_ethernet() {
+                check("grh.flow_label", self.grh.flow_label, 0..=MAX_FLOW_LABEL)?;
+            }
         }
         Ok(())
     }
@@ -56,7 +61,7 @@ impl ibv_ah_attr {
                 destination: self.grh.dgid.0,
                 source_index: self.grh.sgid_index,
                 traffic_class: self.grh.traffic_class,
-                flow_label: self.grh.flow_label,
+                flow_label: self.grh.flow_label & MAX_FLOW_LABEL,
                 hop_limit: match is_ethernet() {
                     true => ethernet::HOP_LIMIT,
                     false => self.grh.hop_limit,

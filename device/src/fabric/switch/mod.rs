@@ -235,7 +235,9 @@ impl Switch {
             Data::Bytes(bytes) => Ok(&bytes[payload.start as usize..][..length]),
             Data::Spans(spans) => {
                 let lender = transit.lender().expect("spans have a sender");
-                *room = self.adapters.enter(lender).memory.gather(spans, payload)?;
+                room.resize(room.len().max(length), 0);
+                let (memory, room) = (&self.adapters.enter(lender).memory, &mut room[..length]);
+                memory.gather_into(spans, payload, room)?;
                 Ok(room)
             }
         }
