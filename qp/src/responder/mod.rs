@@ -17,6 +17,7 @@ use ehca_mmio::hypercall::QpKind;
 use ehca_mmio::work::Operation;
 
 use crate::queue_pair::FLUSH_BATCH;
+use crate::wire::roce;
 use crate::work::Receive;
 use crate::{Extra, Header, Host, Psn, QueuePair, Service, Sge, Syndrome};
 use refusal::{Fatal, Refusal};
@@ -38,10 +39,13 @@ impl<'a, H: Host> Arrival<'a, H> {
         peer: u32,
         pkey_index: u16,
     ) -> Self {
-        let mut flags = CompletionFlags::RECEIVE;
+        let (mut flags, mut service_level) = (CompletionFlags::RECEIVE, header.service_level);
         let sender = match header.service {
             Service::Ud { source_qp, .. } => {
                 flags.set(CompletionFlags::GRH, header.grh.is_some());
+                if let (0, Some(grh)) = (header.slid, &header.grh) {
+                    service_level = roce::header_kind(grh);
+                }
                 source_qp
             }
             Service::Rc | Service::Uc => peer,
@@ -50,7 +54,7 @@ impl<'a, H: Host> Arrival<'a, H> {
             w_completion_flags: flags.bits(),
             remote_qp_number: sender.into(),
             rlid: header.slid.into(),
-            service_level: header.service_level,
+            service_level,
             pkey_index: pkey_index.into(),
             ..Cqe::default()
         };

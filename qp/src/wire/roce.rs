@@ -167,6 +167,18 @@ pub(crate) fn grh_bytes(grh: &Grh, packet: &Packet) -> [u8; GRH_SIZE] {
     std::array::from_fn(|index| headers[index])
 }
 
+/// What a datagram's completion has in place of a service level, as on Mellanox's adapters. UCX drops a
+/// datagram with an IPv4 header unless this says so.
+pub(crate) fn header_kind(grh: &Grh) -> u8 {
+    const IPV6: u8 = 1;
+    const IPV4: u8 = 2;
+    if Envelope::of(grh).is_ipv4() {
+        IPV4
+    } else {
+        IPV6
+    }
+}
+
 /// CRC-32's polynomial. Here the top bit of a word stands for 1, and the bottom bit for x^31.
 const POLYNOMIAL: u32 = 0xedb8_8320;
 

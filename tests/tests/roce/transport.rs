@@ -83,6 +83,8 @@ fn unreliable_messages_cross_and_a_datagram_comes_with_its_ip_header() -> Result
         assert_eq!(done.source_qp, a.qp.number());
         assert!(b.buffer.to_vec(header..done.length as usize) == bytes);
         let source = a.context.gid(1, 1)?;
+        let header_kind = if addresses == IPV4 { 2 } else { 1 };
+        assert!(header == 0 || done.service_level == header_kind);
         match (header, addresses == IPV4) {
             (0, _) => {}
             (_, true) => assert_eq!(b.buffer.to_vec(32..40), [192, 0, 2, 1, 192, 0, 2, 2]),
