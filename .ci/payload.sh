@@ -9,7 +9,7 @@ python3 -m pip install --quiet --disable-pip-version-check --no-compile --target
     'nvidia-cuda-nvrtc==13.0.*' 'ruff==0.17.*' 'mypy==2.5.*'
 shellcheck tools/payload/gpu/check.sh
 script=tools/payload/gpu/pytorch_rates.py
-"$scratch/python/bin/ruff" check --no-cache $script tests/tests/arrays/against_numpy.py
+"$scratch/python/bin/ruff" check --no-cache $script tests/tests/arrays/against_numpy.py tests/tests/roce/check_crcs.py
 PYTHONPATH=$scratch/python python3 -m mypy --strict --ignore-missing-imports --cache-dir /dev/null $script
 
 nvrtc=$(dirname "$(find "$scratch/python" -name libnvrtc.so.13)")
