@@ -27,8 +27,8 @@ fn main() -> ExitCode {
         return ExitCode::from(u8::from(!status.success()));
     }
     println!("Medians of {SAMPLES} samples in GB/s, and of their ratios to UDP with the range");
-    for (first, interface_mtu, mtu) in [(1, 9000, 4096), (3, 1500, 1024)] {
-        let [a, b] = [first, first + 1].map(|number| Machine::new(number, interface_mtu));
+    let pair = |numbers: [u8; 2], mtu| numbers.map(|number| Machine::new(number, mtu));
+    for ([a, b], mtu) in [(pair([1, 2], 9000), 4096), (pair([3, 4], 1500), 1024)] {
         let sample = |_| [udp(&a, &b, mtu), driver(&a, &b), perftest(&a, &b)];
         let samples: [_; SAMPLES] = std::array::from_fn(sample);
         for (column, name) in ["plain UDP", "Rust driver", "ib_write_bw"]
