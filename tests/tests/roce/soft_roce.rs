@@ -76,9 +76,10 @@ impl Lab {
         };
         let lose = fault(&format!("drop --rate {loss} --seed 3"));
         let on_host = |command: &str| format!("GID=1; {lose}; {command}; {STATUS}");
+        // It has no timeout, since the clock of a guest that has booted on a busy host can run far too fast.
         let in_guest = |command: &str| {
             let index = format!("cd /sys/class/infiniband/rxe0/ports/1/gids; grep -ls {gid} *");
-            format!("GID=$({index}); cd {SCRATCH}; timeout 120 {command}")
+            format!("GID=$({index}); cd {SCRATCH}; {command}")
         };
         let listening = match program.uses_cm {
             true => "until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done",
@@ -130,25 +131,43 @@ fn checked_data_crosses_in_both_directions() {
 #[ignore = "needs user namespaces and .ci/roce.packages, and boots a guest"]
 fn stock_programs_pass_in_both_directions() {
     with_a_lab(|lab| {
-        let pingpong = |transport| format!("ibv_{transport}_pingpong -g $GID -c -e -n 50");
+        let pingpong = |transport| {
+            Program::new(
+                &format!("ibv_{transport}_pingpong -g $GID -c -e -n 50"),
+                false,
+            )
+        };
         for is_ipv6 in [false, true] {
-            for transport in ["ud", "uc", "rc"] {
-                lab.both_ways(&Program::new(&pingpong(transport), false), is_ipv6, 0.0);
+            for program in [
+                pingpong("rc"),
+                pingpong("ud"),
+                Program::rping(),
+                pingpong("uc"),
+            ] {
+                lab.both_ways(&program, is_ipv6, 0.0);
             }
-            lab.both_ways(&Program::rping(), is_ipv6, 0.0);
         }
-        assert!(lab.both_ways(&Program::new(&pingpong("rc"), false), false, 0.02) > 0);
-        assert!(lab.both_ways(&Program::rping(), false, 0.02) > 0);
-        for test in [
-            "send_bw -s 16384",
-            "write_bw -s 16384",
-            "read_bw -s 65536",
-            "atomic_bw",
-            "atomic_bw -A CMP_AND_SWAP",
-        ] {
-            let program = Program::new(&format!("ib_{test} -x $GID -F -n 100 -t 16"), false);
-            lab.both_ways(&program, false, 0.0);
+        for program in [pingpong("rc"), Program::rping()] {
             assert!(lab.both_ways(&program, false, 0.02) > 0);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs user namespaces and .ci/roce.packages, and boots a guest"]
+fn stock_perftest_passes_in_both_directions() {
+    with_a_lab(|lab| {
+        for loss in [0.02, 0.0] {
+            for test in [
+                "send_bw -s 16384",
+                "write_bw -s 16384",
+                "read_bw -s 65536",
+                "atomic_bw",
+                "atomic_bw -A CMP_AND_SWAP",
+            ] {
+                let program = Program::new(&format!("ib_{test} -x $GID -F -n 100 -t 16"), false);
+                assert_eq!(lab.both_ways(&program, false, loss) > 0, loss > 0.0);
+            }
         }
     });
 }
