@@ -17,8 +17,7 @@ const MAX_FINDINGS: usize = 256;
 const COLUMNS: usize = 100;
 
 /// The calls that IBM's headers name, and the adapter refuses.
-const UNIMPLEMENTED: [Opcode; 8] = [
-    Opcode::H_DEFINE_AQP0,
+const UNIMPLEMENTED: [Opcode; 7] = [
     Opcode::H_GET_TRACE_BUFFER,
     Opcode::H_RESIZE_MR,
     Opcode::H_CREATE_RPT,

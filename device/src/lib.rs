@@ -6,6 +6,7 @@
 //! | Put an adapter on a VMM's PCI bus | [`PciFunction`] |
 //! | Serve adapters to other processes | [`vfio_user::Server`] |
 //! | Reach other machines over RoCEv2 | [`Subnet::use_roce`] |
+//! | Leave the subnet to OpenSM | [`Subnet::use_external_manager`] |
 //! | Move time | [`Subnet::step`] from an event loop, a [`Runner`], or [`Subnet::advance`] in tests |
 //! | Take snapshots, or migrate | [`PciFunction::save`], [`Adapter::save`], [`Subnet::save`] |
 //! | Provoke failures | [`Fault`], [`Subnet::set_link`], [`Subnet::inject_packet`] |
@@ -30,6 +31,7 @@
 
 mod adapter;
 mod admin;
+mod agent;
 mod capture;
 mod conformance;
 pub mod control;

@@ -32,7 +32,7 @@ const MOST_YIELDS: u32 = 256;
 /// A step takes no more from the network once it has so many datagrams, and then acknowledges them.
 const MOST_DATAGRAMS: usize = 128;
 
-/// Adapters on one switch, with a subnet manager. Clones are the same subnet.
+/// Adapters, the switches between them and a subnet manager. Clones are the same subnet.
 ///
 /// Nothing moves until it is stepped, and it has no time but what [`step`](Self::step) is told.
 #[derive(Clone, Default)]
@@ -395,6 +395,14 @@ impl Subnet {
         Ok(())
     }
 
+    /// Takes the built-in subnet manager and administrator away. Ports then have no LID and wait in INIT, until a
+    /// manager such as OpenSM sets them up through some adapter's QP0. Any driver with a QP0 can do so.
+    ///
+    /// Call it before any adapter or fault. It cannot be combined with [`use_roce`](Self::use_roce).
+    pub fn use_external_manager(&self) -> Result<(), Error> {
+        self.apply(Fabric::use_external_manager, |_| Input::ExternalManager)
+    }
+
     /// Adapters, ports, queues, regions, counters, mistakes and faults.
     pub fn status(&self) -> Status {
         self.lock().fabric.status()
@@ -433,6 +441,9 @@ impl Subnet {
         state.recorder = Some(Recorder::new(Box::new(out), &state.fabric.offer));
         let strict = state.fabric.is_strict();
         state.record(Some(Input::Strict(strict)));
+        if state.fabric.has_external_manager() {
+            state.record(Some(Input::ExternalManager));
+        }
         if let Some(network) = state.fabric.network().cloned() {
             state.record(Some(Input::Network(network)));
         }

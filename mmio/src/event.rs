@@ -41,3 +41,6 @@ codes! {
         UTILITY_EVENT = 0x34,
     }
 }
+
+/// The detail of a utility event that asks a driver's clients to register with the administrator again.
+pub const CLIENT_REREGISTER: u8 = 0x80;

@@ -27,6 +27,8 @@ flags! {
         WIDE_FLOW_LABELS = 0x200,
         /// The adapter has one port, which is Ethernet and speaks RoCEv2. Only a subnet with an IP address offers it.
         ROCE = 0x400,
+        /// Each InfiniBand port may have a QP0, and H_PROCESS_MAD reaches the firmware's management agents.
+        SUBNET_MANAGEMENT = 0x800,
     }
 }
 

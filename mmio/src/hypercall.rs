@@ -33,6 +33,20 @@ codes! {
         H_MANAGE_TRACE = 0x1c0,
         /// Our extension.
         H_RESIZE_CQ = 0xf100,
+        /// Our extension.
+        H_PROCESS_MAD = 0xf104,
+    }
+}
+
+codes! {
+    /// r4 of H_PROCESS_MAD. The values are our definition.
+    MadVerdict(u8) = "mad_verdict" {
+        /// No agent of the firmware takes it, so it is the driver's.
+        NOT_TAKEN = 0,
+        /// The block now holds the reply.
+        ANSWERED = 1,
+        /// It has the wrong M_Key, and gets no reply.
+        DROPPED = 2,
     }
 }
 

@@ -99,6 +99,7 @@ pub const CONSTANTS: &[Constants] = &[
     hypercall::SmallQueue::CONSTANTS,
     hypercall::QueueType::CONSTANTS,
     hypercall::GetcFunction::CONSTANTS,
+    hypercall::MadVerdict::CONSTANTS,
     hypercall::PageSize::CONSTANTS,
     hypercall::Rights::CONSTANTS,
     query::Capabilities::CONSTANTS,

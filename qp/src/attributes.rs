@@ -173,6 +173,7 @@ impl QueuePair {
         if to == QpState::RESET {
             *self = Self {
                 alias_port: self.alias_port,
+                is_qp0: self.is_qp0,
                 ..Self::new(self.config)
             };
             return Ok(());

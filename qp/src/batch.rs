@@ -49,6 +49,59 @@ pub struct Header {
     pub destination_qp: u32,
 }
 
+impl Header {
+    /// Whether it goes from one QP0 to another.
+    #[inline]
+    pub fn is_subnet_management(&self) -> bool {
+        self.destination_qp == 0 && matches!(self.service, Service::Ud { source_qp: 0, .. })
+    }
+
+    /// The words that each packet has for these headers and for its ICRC.
+    #[inline]
+    fn words(&self) -> u64 {
+        let deth = if matches!(self.service, Service::Ud { .. }) {
+            2
+        } else {
+            0
+        };
+        6 + deth + if self.grh.is_some() { 10 } else { 0 }
+    }
+}
+
+/// How much some packets take on a link, as a port's counters have it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Volume {
+    /// How many they are.
+    pub packets: u64,
+    /// Their words of 4 bytes, from each LRH to its ICRC.
+    pub words: u64,
+}
+
+impl Volume {
+    /// That of bursts with this header.
+    pub fn of(header: &Header, bursts: &[Burst]) -> Self {
+        let add =
+            |(packets, words), burst: &Burst| (packets + burst.packets, words + burst.words());
+        let (packets, words) = bursts.iter().fold((0, 0), add);
+        Self::with_headers(header, packets, words)
+    }
+
+    #[inline]
+    fn with_headers(header: &Header, packets: u32, words: u32) -> Self {
+        let packets = packets.into();
+        let words = u64::from(words) + packets * header.words();
+        Self { packets, words }
+    }
+
+    /// What takes it off a total again.
+    pub fn negated(self) -> Self {
+        Self {
+            packets: self.packets.wrapping_neg(),
+            words: self.words.wrapping_neg(),
+        }
+    }
+}
+
 /// What an atomic request does to its 8 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "InfiniBand's own names")]
@@ -231,6 +284,26 @@ impl Burst {
         (0..self.packets).map(|index| self.part(index, 1))
     }
 
+    /// The words of its extended headers and its padded payloads.
+    #[inline(always)]
+    fn words(&self) -> u32 {
+        let headers = match self.body {
+            Body::Request(Request::Send { extra }) => (extra != Extra::None).into(),
+            Body::Request(Request::Write { immediate, .. }) => {
+                4 * u32::from(self.first) + u32::from(immediate.is_some())
+            }
+            Body::Request(Request::Read { .. }) => 4,
+            Body::Request(Request::Atomic { .. }) => 7,
+            Body::Response(response) => match response.answer {
+                Answer::Acknowledge => 1,
+                // The first and the last packet each have an AETH, and may be the same.
+                Answer::Read => (u32::from(self.first) + u32::from(self.last)).min(self.packets),
+                Answer::Atomic { .. } => 3,
+            },
+        };
+        headers + (self.payload.length + 3) / 4
+    }
+
     /// Whether it ends a message that completes a receive.
     #[inline]
     pub fn consumes_a_receive(&self) -> bool {
@@ -267,6 +340,8 @@ pub struct Batch {
     pub packets: u32,
     #[allow(missing_docs, reason = "described above")]
     pub bytes: u64,
+    /// The words of its bursts, without what its header adds to each packet.
+    words: u32,
     /// The port that it leaves by.
     pub port: u8,
     /// One past the highest PSN that its sender had sent before it.
@@ -278,13 +353,20 @@ impl Batch {
     pub(crate) fn restart(&mut self, port: u8) {
         self.bursts.clear();
         self.spans.clear();
-        (self.port, self.packets, self.bytes) = (port, 0, 0);
+        (self.port, self.packets, self.bytes, self.words) = (port, 0, 0, 0);
+    }
+
+    /// What all of it takes on a link.
+    #[inline]
+    pub fn volume(&self) -> Volume {
+        Volume::with_headers(&self.header, self.packets, self.words)
     }
 
     #[inline(always)]
     pub(crate) fn push(&mut self, burst: Burst) {
         self.packets += burst.packets;
         self.bytes += u64::from(burst.payload.length);
+        self.words += burst.words();
         self.bursts.push(burst);
     }
 }

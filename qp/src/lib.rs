@@ -30,7 +30,7 @@ mod work;
 pub use attributes::BadAttribute;
 pub use batch::{
     Answer, Atomic, Batch, Body, Burst, Extra, Header, Limit, Payload, Request, Response, Service,
-    Span,
+    Span, Volume,
 };
 pub use host::{
     Access, Denied, Discard, ENTRY_PIECE, FailedRequest, Host, KeyRequest, Nanos, PlaceError, Port,

@@ -69,8 +69,9 @@ pub struct Received {
 #[derive(Clone, Debug)]
 pub struct QueuePair {
     pub(crate) config: Config,
-    /// The port whose QP1 this is.
+    /// The port whose QP1 or QP0 this is.
     pub(crate) alias_port: Option<u8>,
+    pub(crate) is_qp0: bool,
     pub(crate) state: QpState,
     pub(crate) enabled: bool,
     pub(crate) cause: ErrorCause,
@@ -93,6 +94,7 @@ impl QueuePair {
         Self {
             config,
             alias_port: None,
+            is_qp0: false,
             state: QpState::RESET,
             enabled: false,
             cause: ErrorCause::NONE,
@@ -130,7 +132,7 @@ impl QueuePair {
         self.primary.port
     }
 
-    /// The port whose QP1 this is.
+    /// The port whose QP1 or QP0 this is.
     pub fn alias_port(&self) -> Option<u8> {
         self.alias_port
     }
@@ -141,6 +143,17 @@ impl QueuePair {
         if self.state != QpState::RESET {
             self.primary.port = port;
         }
+    }
+
+    /// Whether it is the QP0 of its port.
+    pub fn is_qp0(&self) -> bool {
+        self.is_qp0
+    }
+
+    /// Makes this the QP0 of `port`.
+    pub fn make_qp0(&mut self, port: u8) {
+        self.set_alias_port(port);
+        self.is_qp0 = true;
     }
 
     /// Stops all sending and receiving.

@@ -2,19 +2,89 @@
 
 use zerocopy::{Immutable, IntoBytes, transmute};
 
+use super::inventory::Record;
 use super::mad::{self, Mad, Refusal, attribute, method};
 use super::multicast::Groups;
 use super::path;
 use super::query::{PortInfo, Query};
+use super::transfers::Transfers;
 
-/// The administrator's state: the multicast groups.
+/// The administrator's state: the multicast groups, and the tables that it is sending.
 #[derive(Default)]
 pub(crate) struct Administrator {
     pub(super) groups: Groups,
+    pub(super) transfers: Transfers,
 }
 
 impl Administrator {
-    /// The reply, if one is due, to a datagram that `from_lid` sent to the subnet manager's QP 1.
+    /// The datagrams that are due for one that `from_lid` sent to the subnet manager's QP 1. `inventory` gives all
+    /// records of a kind.
+    pub(crate) fn answer_in_full(
+        &mut self,
+        request: &[u8; 256],
+        from_lid: u16,
+        ports: &[PortInfo],
+        inventory: impl FnOnce(Record) -> Vec<Vec<u8>>,
+    ) -> Vec<[u8; 256]> {
+        let mad: Mad = transmute!(*request);
+        let replies = match self.look_up(&mad, ports, inventory).zip(mad.reply()) {
+            None if mad.is_control() => self.transfers.follow(from_lid, &mad),
+            None => return Vec::from_iter(self.answer(request, from_lid, ports)),
+            Some(((size, records), mut reply)) => {
+                reply.record_words.set((size / 8) as u16);
+                match (mad.method, records.len() / size) {
+                    (method::GET_TABLE, _) => self.transfers.start(from_lid, reply, records),
+                    (_, 1) => {
+                        reply.data.fill(0);
+                        reply.data[..size].copy_from_slice(&records);
+                        vec![reply]
+                    }
+                    (_, found) => {
+                        let refusal = if found == 0 {
+                            Refusal::NoRecords
+                        } else {
+                            Refusal::TooManyRecords
+                        };
+                        reply.status.set(refusal as u16);
+                        vec![reply]
+                    }
+                }
+            }
+        };
+        replies.into_iter().map(|reply| transmute!(reply)).collect()
+    }
+
+    /// The size of a record and all that match, for a query that [`Self::answer`] cannot always serve.
+    fn look_up(
+        &mut self,
+        request: &Mad,
+        ports: &[PortInfo],
+        inventory: impl FnOnce(Record) -> Vec<Vec<u8>>,
+    ) -> Option<(usize, Vec<u8>)> {
+        fn table<R: IntoBytes + Immutable>(records: impl Iterator<Item = R>) -> (usize, Vec<u8>) {
+            (
+                size_of::<R>(),
+                records.collect::<Vec<_>>().as_bytes().into(),
+            )
+        }
+        let is_valid = request.class == mad::ADMINISTRATION_CLASS
+            && (request.base_version, request.class_version) == mad::VERSIONS;
+        match (request.attribute.get(), request.method) {
+            _ if !is_valid || request.is_control() => None,
+            (attribute::PATH_RECORD, method::GET_TABLE) => {
+                Some(table(path::find(&Query::of(request), ports)))
+            }
+            (attribute::MEMBER_RECORD, method::GET_TABLE) => {
+                Some(table(self.groups.find(&Query::of(request), ports)))
+            }
+            (attribute, method::GET | method::GET_TABLE) => Record::of(attribute)
+                .map(|kind| (kind.size(), kind.select(request, inventory(kind)))),
+            _ => None,
+        }
+    }
+
+    /// The reply, if one is due, to a request about paths or groups that one datagram can answer. This is all that
+    /// a subnet without management agents does.
     pub(crate) fn answer(
         &mut self,
         request: &[u8; 256],
@@ -98,7 +168,7 @@ fn fill<R: IntoBytes + Immutable>(
     reply.data[..bytes.len()].copy_from_slice(bytes);
     reply.record_words.set((size_of::<R>() / 8) as u16);
     if is_table {
-        reply.mark_as_only_segment(bytes.len());
+        *reply = reply.segment_of(bytes, 1);
     }
     Ok(())
 }

@@ -7,6 +7,8 @@ pub(super) const ADMINISTRATION_CLASS: u8 = 3;
 /// The base version, and the administration class's.
 pub(super) const VERSIONS: (u8, u8) = (1, 2);
 
+pub(super) const DATA_SIZE: usize = 200;
+
 pub(super) mod method {
     pub(crate) const GET: u8 = 0x01;
     pub(crate) const SET: u8 = 0x02;
@@ -48,17 +50,17 @@ pub(super) struct Mad {
     pub method: u8,
     pub status: U16,
     class_specific: U16,
-    transaction: U64,
+    pub transaction: U64,
     pub attribute: U16,
     reserved: U16,
-    modifier: U32,
+    pub modifier: U32,
     segment: Segment,
     manager_key: U64,
     /// The distance between records, in 8-byte words.
     pub record_words: U16,
     reserved_too: U16,
     pub component_mask: U64,
-    pub data: [u8; 200],
+    pub data: [u8; DATA_SIZE],
 }
 
 /// The header of the reliable multi-packet protocol (RMPP), in which tables travel.
@@ -70,13 +72,16 @@ struct Segment {
     flags: u8,
     status: u8,
     number: U32,
+    /// In an acknowledgement, the last segment that may be sent.
     payload_length: U32,
 }
 
 impl Segment {
     const DATA: u8 = 1;
     const ACTIVE: u8 = 0x01;
-    const FIRST_AND_LAST: u8 = 0x06;
+    const ACKNOWLEDGE: u8 = 2;
+    const FIRST: u8 = 0x02;
+    const LAST: u8 = 0x04;
     const NO_RESPONSE_TIME: u8 = 0xf8;
     /// The administration header counts as payload.
     const CLASS_HEADER_SIZE: usize = 20;
@@ -110,16 +115,47 @@ impl Mad {
         Some(reply)
     }
 
-    /// Makes this a whole multi-packet transfer of `length` bytes of records.
-    pub(super) fn mark_as_only_segment(&mut self, length: usize) {
-        self.segment = Segment {
+    /// Whether it acknowledges, stops or aborts a transfer.
+    pub(super) fn is_control(&self) -> bool {
+        self.class == ADMINISTRATION_CLASS && self.segment.is_control()
+    }
+
+    /// The last segment that has arrived, and the last that may be sent.
+    pub(super) fn acknowledgement(&self) -> Option<(u32, u32)> {
+        let segment = &self.segment;
+        (segment.kind == Segment::ACKNOWLEDGE)
+            .then(|| (segment.number.get(), segment.payload_length.get()))
+    }
+
+    /// The segment with this number, from 1, of a table of `records` with these headers.
+    pub(super) fn segment_of(&self, records: &[u8], number: u32) -> Self {
+        let segments = records.len().div_ceil(DATA_SIZE).max(1);
+        let part = records
+            .chunks(DATA_SIZE)
+            .nth(number as usize - 1)
+            .unwrap_or_default();
+        let whole = segments * Segment::CLASS_HEADER_SIZE + records.len();
+        let (place, length) = match (number == 1, number as usize == segments) {
+            (true, true) => (Segment::FIRST | Segment::LAST, whole),
+            (true, false) => (Segment::FIRST, whole),
+            (false, true) => (Segment::LAST, Segment::CLASS_HEADER_SIZE + part.len()),
+            (false, false) => (0, 0),
+        };
+        let segment = Segment {
             version: 1,
             kind: Segment::DATA,
-            flags: Segment::NO_RESPONSE_TIME | Segment::FIRST_AND_LAST | Segment::ACTIVE,
+            flags: Segment::NO_RESPONSE_TIME | place | Segment::ACTIVE,
             status: 0,
-            number: 1.into(),
-            payload_length: ((Segment::CLASS_HEADER_SIZE + length) as u32).into(),
+            number: number.into(),
+            payload_length: (length as u32).into(),
         };
+        let mut data = [0; _];
+        data[..part.len()].copy_from_slice(part);
+        Self {
+            segment,
+            data,
+            ..*self
+        }
     }
 }
 

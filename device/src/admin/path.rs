@@ -1,4 +1,4 @@
-//! Path records. One switch joins all ports, so any two that share a partition have one path.
+//! Path records. The switches form a tree, so any two ports that share a partition have one path.
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};

@@ -3,8 +3,10 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Administrator;
+use super::mad::Mad;
 use super::multicast::{Group, Groups, MLIDS, MemberRecord};
-use crate::saved::{Inconsistency, check, subnet as format};
+use super::transfers::{MOST_BYTES, Transfer, Transfers};
+use crate::saved::{Inconsistency, check, management, subnet as format};
 
 /// Groups that have been checked.
 pub(crate) struct Memberships(Vec<Group>);
@@ -72,6 +74,8 @@ impl Administrator {
                     mlids: _,
                     last_mlid,
                 },
+            // See `save_transfers`.
+            transfers: _,
         } = self;
         let groups = by_mgid.values().map(|group| group.save(|_| true));
         (groups, *last_mlid)
@@ -91,7 +95,40 @@ impl Administrator {
                 "two multicast groups have the same name",
             )?;
         }
-        Ok(Self { groups })
+        let transfers = Transfers::default();
+        Ok(Self { groups, transfers })
+    }
+
+    pub(crate) fn save_transfers(&self) -> impl Iterator<Item = management::Transfer> {
+        (self.transfers.0.iter()).map(
+            |Transfer {
+                 lid,
+                 reply,
+                 records,
+                 sent,
+             }| management::Transfer {
+                lid: *lid,
+                reply: reply.as_bytes().to_vec().into(),
+                records: records.clone().into(),
+                sent: *sent,
+            },
+        )
+    }
+
+    pub(crate) fn restore_transfers(
+        &mut self,
+        saved: &[management::Transfer],
+    ) -> Result<(), Inconsistency> {
+        const BAD_TABLE: Inconsistency = "a table that the administrator is sending is malformed";
+        for transfer in saved {
+            self.transfers.0.push_back(Transfer {
+                lid: transfer.lid,
+                reply: Mad::read_from_bytes(&transfer.reply).or(Err(BAD_TABLE))?,
+                records: transfer.records.to_vec(),
+                sent: transfer.sent,
+            });
+        }
+        check(self.transfers.bytes() <= MOST_BYTES, BAD_TABLE)
     }
 
     pub(crate) fn save_memberships(&self, lids: [u16; 2]) -> impl Iterator<Item = format::Group> {

@@ -2,10 +2,10 @@
 
 use ehca_qp::wire::WireError;
 use ehca_qp::wire::roce::Envelope;
-use ehca_qp::{Body, Burst, Grh, Header, Request, Syndrome};
+use ehca_qp::{Body, Burst, Grh, Header, Request, Syndrome, Volume};
 
 use super::ethernet::Ethernet;
-use super::state::Fabric;
+use super::state::{Fabric, ROCE_NEEDS_MANAGER};
 use super::switch::{Data, Transit};
 use crate::error::{Error, require};
 use crate::network::{Arrival, Network, Wire, gid_of};
@@ -62,6 +62,7 @@ impl Fabric {
             self.is_unused() && self.switch.ethernet.is_none(),
             "a subnet gets one RoCE address, before any adapter or fault",
         )?;
+        require(!self.has_external_manager(), ROCE_NEEDS_MANAGER)?;
         require(
             self.offer.cq_pages() == Offer::CURRENT.cq_pages(),
             "RoCE needs the large BAR2",
@@ -157,6 +158,8 @@ impl Fabric {
             bursts,
             data: Data::Bytes(payloads),
             sender: None,
+            origin: None,
+            volume: Volume::of(header, bursts),
             work_request: None,
         };
         // Bytes that have arrived can always be read.

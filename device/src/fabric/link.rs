@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ehca_qp::wire::roce::Envelope;
-use ehca_qp::{Burst, Header, Kind, Nanos, Packet, Payload, wire};
+use ehca_qp::{Burst, Header, Kind, Nanos, Packet, Payload, Volume, wire};
 
 use super::adapters::QpId;
 use super::switch::{Data, Switch, Transit};
+use super::topology::Place;
 use crate::capture::{Capture, Framing};
 use crate::fault::{Action, Faults};
 use crate::hca::Unreadable;
@@ -30,6 +31,7 @@ pub(super) struct Parcel {
     pub(super) packet: [Burst; 1],
     pub(super) bytes: Vec<u8>,
     pub(super) sender: Option<QpId>,
+    pub(super) origin: Option<Place>,
     pub(super) work_request: Option<u64>,
     /// It has yet to meet the faults and the capture.
     pub(super) is_new: bool,
@@ -45,6 +47,7 @@ impl Parcel {
             packet: [packet],
             bytes: switch.read_payload(transit)?,
             sender: transit.sender,
+            origin: transit.origin,
             work_request: transit.work_request,
             is_new: false,
         })
@@ -56,6 +59,8 @@ impl Parcel {
             bursts: &self.packet,
             data: Data::Bytes(&self.bytes),
             sender: self.sender,
+            origin: self.origin,
+            volume: Volume::of(&self.header, &self.packet),
             work_request: self.work_request,
         }
     }
@@ -117,13 +122,20 @@ impl Link {
     }
 
     /// Sends a packet that no adapter made, at the next step.
-    pub(super) fn originate(&mut self, switch: &mut Switch, packet: &Packet, payload: &[u8]) {
+    pub(super) fn originate(
+        &mut self,
+        switch: &mut Switch,
+        origin: Option<Place>,
+        packet: &Packet,
+        payload: &[u8],
+    ) {
         let (header, packet) = packet.parts();
         let parcel = Parcel {
             header,
             packet: [packet],
             bytes: payload.to_vec(),
             sender: None,
+            origin,
             work_request: None,
             is_new: true,
         };
@@ -177,10 +189,16 @@ impl Link {
             return self.keep_waiting(switch, transit);
         }
         let outcome = switch.deliver(transit);
-        if !switch.replies.is_empty() {
-            self.take_replies(switch);
-        }
+        self.take_replies(switch);
         outcome
+    }
+
+    /// Sends what the administrator and the agents have made, at the next step.
+    #[inline]
+    pub(super) fn take_replies(&mut self, switch: &mut Switch) {
+        if !switch.replies.is_empty() {
+            self.hold_replies(switch);
+        }
     }
 
     #[cold]
@@ -208,9 +226,9 @@ impl Link {
     }
 
     #[cold]
-    fn take_replies(&mut self, switch: &mut Switch) {
-        for (packet, mad) in std::mem::take(&mut switch.replies) {
-            self.originate(switch, &packet, &mad);
+    fn hold_replies(&mut self, switch: &mut Switch) {
+        for reply in std::mem::take(&mut switch.replies) {
+            self.originate(switch, reply.origin, &reply.packet, &reply.datagram);
         }
     }
 
@@ -225,7 +243,11 @@ impl Link {
         if range.is_empty() {
             return Ok(());
         }
-        let delivered = self.deliver(switch, &transit.with(&transit.bursts[range.clone()]));
+        let part = match range.len() == transit.bursts.len() {
+            true => *transit,
+            false => transit.with(&transit.bursts[range.clone()]),
+        };
+        let delivered = self.deliver(switch, &part);
         delivered.map_err(|unreadable| Unreadable {
             burst: range.start + unreadable.burst,
             ..unreadable
@@ -309,8 +331,10 @@ impl Link {
         let is_lost = is_corrupt || action == Some(Action::Drop);
         if is_lost {
             let reason = if is_corrupt {
+                switch.count_damaged(transit);
                 "a fault made its CRC wrong"
             } else {
+                switch.count_dropped(transit);
                 "a fault dropped it"
             };
             switch.lose(transit, reason);

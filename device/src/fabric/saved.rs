@@ -4,7 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ehca_mmio::event::Notification;
+use ehca_mmio::event::{CLIENT_REREGISTER, Notification};
+use ehca_mmio::extension::Features;
 use ehca_qp::{Packet, wire};
 
 use super::adapters::QpId;
@@ -13,6 +14,7 @@ use super::manager::{self, ForwardingTable};
 use super::scheduler::{Entry, Scheduler};
 use super::state::Fabric;
 use super::switch::{Stop, Switch};
+use super::topology::{Place, Topology};
 use crate::admin::{Administrator, Memberships};
 use crate::error::{Error, require};
 use crate::fault::{FaultId, Faults, Rule};
@@ -20,9 +22,6 @@ use crate::hca::Hca;
 use crate::offer::{MAX_ADAPTERS, Offer};
 use crate::saved::{Clock, Inconsistency, MAX_TOTAL, adapter, check, subnet as format};
 use crate::time::LATEST;
-
-/// The detail of a utility event that asks a driver to join its multicast groups again.
-const CLIENT_REREGISTER: u8 = 0x80;
 
 /// How offers are named, which is the doors' business.
 pub(crate) trait Offers {
@@ -32,6 +31,12 @@ pub(crate) trait Offers {
 
 fn inconsistent(rule: Inconsistency) -> Error {
     Error::BadState(format!("is inconsistent: {rule}"))
+}
+
+fn other_manager() -> Error {
+    Error::BadState(
+        "is of a subnet with another kind of manager: give both the same --manager".into(),
+    )
 }
 
 fn save_sender(sender: Option<QpId>) -> format::Sender {
@@ -49,6 +54,7 @@ impl Parcel {
             packet: [packet],
             bytes,
             sender,
+            origin,
             // Only traces use it.
             work_request: _,
             is_new,
@@ -58,6 +64,7 @@ impl Parcel {
         format::Parcel {
             packet: encoded.into(),
             sender: save_sender(*sender),
+            origin: origin.map(Place::save),
             is_new: *is_new,
         }
     }
@@ -70,6 +77,7 @@ impl Parcel {
             packet: [packet],
             bytes: payload.to_vec(),
             sender: restore_sender(saved.sender),
+            origin: saved.origin.map(Place::restore).transpose()?,
             work_request: None,
             is_new: saved.is_new,
         })
@@ -181,14 +189,14 @@ fn restore_scheduler(
 }
 
 /// Routes each identity to its one holder. Any other adapter that has it is stopped and saved.
-fn restore_forwarding(members: &[format::Member]) -> Result<ForwardingTable, Inconsistency> {
+fn restore_holders(members: &[format::Member]) -> Result<ForwardingTable, Inconsistency> {
     let (mut forwarding, mut held) = (ForwardingTable::default(), BTreeSet::new());
     for member in members.iter().filter(|member| !member.is_displaced) {
         check(
             held.insert(member.hca.identity.lids),
             "two adapters hold one identity",
         )?;
-        forwarding.add(member.index, &(&member.hca.identity).into());
+        forwarding.add(member.index, member.hca.identity.lids);
     }
     let is_sound = |member: &format::Member| match &member.stop {
         Some(stop) => member.hca.paused && (stop.is_saved || !member.is_displaced),
@@ -207,6 +215,9 @@ impl Fabric {
             return Err(Error::BadState("has a BAR2 of another size".into()));
         }
         let hca = Hca::restore(saved, offer, clock).map_err(inconsistent)?;
+        if hca.has_external_manager() != self.has_external_manager() {
+            return Err(other_manager());
+        }
         let identity = hca.identity();
         let names =
             |it: crate::hca::Identity| (it.node_guid, it.port_guids, it.lids, it.manager_lid);
@@ -258,13 +269,19 @@ impl Fabric {
             Memberships::restore(&saved.groups, identity.lids).map_err(inconsistent)?;
         self.check_claim(index, &identity)?;
 
+        // Under an external manager, these are not the identity's.
+        let former_lids = self.hca(index).lids();
+        let known_lids = self.holder(&identity).map(|holder| self.hca(holder).lids());
         if old_lids != identity.lids {
             self.give_up_identity(index);
         }
         self.with(index, |hca, _| hca.take_over(restored));
         self.claim(index);
         self.mark_saved(index);
-        self.release_peers(old_lids);
+        self.release_peers(former_lids);
+        if self.has_external_manager() && known_lids != Some(self.hca(index).lids()) {
+            self.with(index, |hca, _| hca.retrain_links());
+        }
         if !self.switch.administrator.adopt(memberships, identity.lids) {
             log::warn!("adapter {index}: its multicast groups have other LIDs on this subnet");
             for port in 1..=2 {
@@ -297,8 +314,11 @@ impl Fabric {
             administrator,
             stops,
             data_packets,
-            // It follows from the identities.
+            topology,
+            // These follow from the adapters and the offer.
+            holders: _,
             forwarding: _,
+            has_agents: _,
             // These last only as long as a delivery.
             replies: _,
             staging: _,
@@ -357,6 +377,8 @@ impl Fabric {
             inputs,
             strict,
             data_packets: *data_packets,
+            topology: topology.save(),
+            transfers: administrator.save_transfers().collect(),
         }
     }
 
@@ -385,15 +407,24 @@ impl Fabric {
         check(is_in_range, "a time, a count or a limit is out of range").map_err(inconsistent)?;
         let indices = self.switch.adapters.indices().end;
         let scheduler = restore_scheduler(saved, &adapters, indices).map_err(inconsistent)?;
-        let forwarding = restore_forwarding(&saved.adapters).map_err(inconsistent)?;
+        let holders = restore_holders(&saved.adapters).map_err(inconsistent)?;
+        let topology = Topology::restore(&saved.topology).map_err(inconsistent)?;
+        if topology.is_external != self.has_external_manager() {
+            return Err(other_manager());
+        }
         let link = Link::restore(saved).map_err(inconsistent)?;
-        let administrator =
+        let mut administrator =
             Administrator::restore(&saved.groups, saved.last_mlid).map_err(inconsistent)?;
+        administrator
+            .restore_transfers(&saved.transfers)
+            .map_err(inconsistent)?;
 
         let strict = saved.strict || self.departed.is_some();
         let switch = &mut self.switch;
         (switch.adapters.now, switch.adapters.scheduler) = (saved.now, scheduler);
-        (switch.forwarding, switch.administrator) = (forwarding, administrator);
+        (switch.holders, switch.topology, switch.administrator) =
+            (holders, topology, administrator);
+        switch.has_agents = offer.features.contains(Features::SUBNET_MANAGEMENT);
         switch.data_packets = saved.data_packets;
         switch.stops.clear();
         for (member, (index, restored)) in saved.adapters.iter().zip(adapters) {
@@ -414,6 +445,7 @@ impl Fabric {
                 );
             }
         }
+        switch.notice_links();
         self.link = Link {
             capture: self.link.capture.take(),
             ..link

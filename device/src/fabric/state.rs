@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::num::NonZeroUsize;
 
 use ehca_mmio::event::Notification;
+use ehca_mmio::extension::Features;
 use ehca_qp::{Batch, Nanos, Packet};
 
 use super::adapters::Node;
@@ -11,7 +12,7 @@ use super::link::Link;
 use super::switch::Switch;
 use crate::capture::Capture;
 use crate::conformance::Conformance;
-use crate::error::Error;
+use crate::error::{Error, require};
 use crate::fault::{Action, Fault, FaultId, Faults};
 use crate::hca::Hca;
 use crate::interface::InterruptSink;
@@ -20,6 +21,9 @@ use crate::memory::tap::Tap;
 use crate::offer::Offer;
 use crate::time::LATEST;
 use crate::trace::{Trace, Tracer};
+
+/// A port that no manager has seen has LID 0, which is what marks a packet for the network.
+pub(super) const ROCE_NEEDS_MANAGER: &str = "a subnet that speaks RoCE needs the built-in manager";
 
 #[derive(Default)]
 pub(crate) struct Fabric {
@@ -74,8 +78,37 @@ impl Fabric {
         hca.monitor.set_tracer(self.tracer.clone());
         hca.set_conformance(self.departed.is_some());
         hca.offer_roce(self.switch.ethernet.as_mut().map(|it| it.new_offer()));
-        self.switch.forwarding.add(index, &identity);
+        if self.switch.topology.is_external {
+            hca.await_manager();
+        }
+        self.switch.has_agents = self.offer.features.contains(Features::SUBNET_MANAGEMENT);
         self.switch.adapters.insert(index, hca, sink);
+        self.plug(index);
+    }
+
+    /// Lets an adapter hold the identity that it has.
+    pub(super) fn plug(&mut self, index: usize) {
+        self.switch.plug(index);
+        self.link.take_replies(&mut self.switch);
+    }
+
+    pub(crate) fn has_external_manager(&self) -> bool {
+        self.switch.topology.is_external
+    }
+
+    /// Lets a replay cross the choice of manager. A restore must follow.
+    pub(crate) fn rewind_manager(&mut self, is_external: bool) {
+        self.switch.topology.is_external = is_external;
+    }
+
+    pub(crate) fn use_external_manager(&mut self) -> Result<(), Error> {
+        require(
+            self.is_unused(),
+            "the subnet manager must be chosen before any adapter or fault",
+        )?;
+        require(self.switch.ethernet.is_none(), ROCE_NEEDS_MANAGER)?;
+        self.switch.topology.is_external = true;
+        Ok(())
     }
 
     /// Gives what is left of the adapter, with the embedder's memory and sink in it.
@@ -96,7 +129,7 @@ impl Fabric {
         call: impl FnOnce(&mut Hca, &mut Faults) -> T,
     ) -> T {
         self.inputs += 1;
-        self.switch.adapters.call(index, |hca| {
+        let (outcome, news) = self.switch.adapters.call(index, |hca| {
             hca.set_input(self.inputs);
             let outcome = call(hca, &mut self.link.faults);
             for lid in hca.take_departed_ports().into_iter().flatten() {
@@ -105,8 +138,13 @@ impl Fabric {
                     self.switch.administrator.port_left(lid);
                 }
             }
-            outcome
-        })
+            (outcome, hca.take_news())
+        });
+        if let Some(news) = news {
+            self.switch.follow_news(index, news);
+            self.link.take_replies(&mut self.switch);
+        }
+        outcome
     }
 
     pub(crate) fn adapter_count(&self) -> usize {
@@ -175,7 +213,7 @@ impl Fabric {
 
     /// Sends a packet that no adapter made, at the next step.
     pub(crate) fn originate(&mut self, packet: &Packet, payload: &[u8]) {
-        self.link.originate(&mut self.switch, packet, payload);
+        self.link.originate(&mut self.switch, None, packet, payload);
     }
 
     pub(crate) fn is_strict(&self) -> bool {

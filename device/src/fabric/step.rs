@@ -3,13 +3,15 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use ehca_qp::{Batch, Body, Limit, Nanos, Progress, Span};
+use ehca_qp::{Batch, Body, Limit, Nanos, Progress, Span, Volume};
 
 use super::adapters::QpId;
 use super::link::Link;
 use super::state::Fabric;
 use super::switch::{Data, Switch, Transit};
-use crate::hca::{Hca, MAX_WATCHED, Unreadable};
+use super::topology::Place;
+use crate::agent::counters::Counter;
+use crate::hca::{Hca, MAX_WATCHED, MULTICAST_LIDS, Unreadable};
 use crate::time::NEVER;
 use crate::trace::{Subject, Traced};
 
@@ -221,18 +223,60 @@ fn send(
         bursts: &batch.bursts,
         data: Data::Spans(&batch.spans),
         sender: Some(sender),
+        origin: Some(Place::Adapter {
+            adapter: sender.adapter as u8,
+            port: batch.port,
+        }),
+        volume: batch.volume(),
         work_request: None,
     };
     let hca = switch.adapters.enter(sender.adapter);
     let is_active = hca.is_active(batch.port);
+    let may_leave = is_active || may_leave_idle_port(hca, batch);
+    if may_leave {
+        count_sent(hca, batch, transit.volume);
+    }
     if hca.monitor.is_tracing() {
         transit.work_request = trace_sending(switch, batch, sender);
     }
-    if !is_active {
+    if !may_leave {
         switch.lose(&transit, "the sender's port is not active");
         return Ok(());
     }
-    link.carry(switch, &transit)
+    (link.carry(switch, &transit))
+        .inspect_err(|unreadable| uncount(switch, batch, sender, unreadable.burst))
+}
+
+/// Subnet management needs only a link. Anything else is counted as discarded.
+#[cold]
+fn may_leave_idle_port(hca: &mut Hca, batch: &Batch) -> bool {
+    let may_leave = batch.header.is_subnet_management() && hca.has_link(batch.port);
+    // A poked register may name no port.
+    if !may_leave && matches!(batch.port, 1 | 2) {
+        hca.counts_mut(batch.port)
+            .add(Counter::Discards, batch.packets.into());
+    }
+    may_leave
+}
+
+#[inline]
+fn count_sent(hca: &mut Hca, batch: &Batch, volume: Volume) {
+    let counts = hca.counts_mut(batch.port);
+    counts.send(volume);
+    if MULTICAST_LIDS.contains(&batch.header.dlid) {
+        counts.add(Counter::SentMulticast, volume.packets);
+    }
+}
+
+/// Takes the bursts from `first` on off the port's counters, since they have not left.
+#[cold]
+fn uncount(switch: &mut Switch, batch: &Batch, sender: QpId, first: usize) {
+    let unsent = Volume::of(&batch.header, &batch.bursts[first..]);
+    count_sent(
+        switch.adapters.enter(sender.adapter),
+        batch,
+        unsent.negated(),
+    );
 }
 
 /// Traces a batch, which then has one burst, and gives the request that it belongs to.

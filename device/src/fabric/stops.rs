@@ -3,7 +3,7 @@
 //! A stopped adapter is paused, and nothing for it is lost: connections to it get no turns and their
 //! timers do not fire, and other unicast packets wait on the link.
 //!
-//! A restored adapter has the identity that was saved, so several may have the same. The forwarding table
+//! A restored adapter has the identity that was saved, so several may have the same. The switch
 //! names the one that holds it. The others are *displaced*: they are stopped, and can start only by taking
 //! the identity back.
 
@@ -20,7 +20,7 @@ impl Fabric {
     }
 
     pub(super) fn holder(&self, identity: &Identity) -> Option<usize> {
-        (self.switch.forwarding.route(identity.lids[0])).map(|port| port.adapter)
+        (self.switch.holders.route(identity.lids[0])).map(|port| port.adapter)
     }
 
     /// Another adapter that has these LIDs.
@@ -63,7 +63,7 @@ impl Fabric {
         if let Some(stop) = self.switch.stops.remove(&index) {
             self.with(index, |hca, _| hca.restart_connections(|_| true));
             self.set_paused(index, stop.is_paused);
-            self.release_peers(identity.lids);
+            self.release_peers(self.hca(index).lids());
         }
         Ok(())
     }
@@ -71,7 +71,7 @@ impl Fabric {
     /// Frees every resource of an adapter, and ends a stop.
     pub(crate) fn reset(&mut self, index: usize) {
         let (identity, offer) = (self.hca(index).identity(), self.offer);
-        let stop = self.switch.stops.remove(&index);
+        let (lids, stop) = (self.hca(index).lids(), self.switch.stops.remove(&index));
         // It has been displaced, or is the target of a migration that has failed.
         if stop.is_some_and(|stop| stop.is_saved) && self.twin(index, identity.lids).is_some() {
             self.give_up_identity(index);
@@ -80,7 +80,7 @@ impl Fabric {
         self.with(index, |hca, _| hca.reset_with(offer));
         if let Some(stop) = stop {
             self.set_paused(index, stop.is_paused);
-            self.release_peers(identity.lids);
+            self.release_peers(lids);
         }
     }
 
@@ -98,7 +98,7 @@ impl Fabric {
     pub(super) fn claim(&mut self, index: usize) {
         let identity = self.hca(index).identity();
         let holder = self.holder(&identity).filter(|&holder| holder != index);
-        self.switch.forwarding.add(index, &identity);
+        self.plug(index);
         if let Some(unused) = holder.filter(|&holder| !self.is_saved(holder)) {
             self.rename(unused);
         }
@@ -110,12 +110,11 @@ impl Fabric {
         if self.holder(&identity) != Some(index) {
             return;
         }
-        self.switch.forwarding.remove(index);
-        match self.twin(index, identity.lids) {
-            Some(twin) => self.switch.forwarding.add(twin, &identity),
-            None => {
-                (identity.lids.iter()).for_each(|&lid| self.switch.administrator.port_left(lid))
-            }
+        let twin = self.twin(index, identity.lids);
+        self.switch.unplug(index, twin);
+        self.link.take_replies(&mut self.switch);
+        if twin.is_none() {
+            (identity.lids.iter()).for_each(|&lid| self.switch.administrator.port_left(lid));
         }
     }
 
@@ -126,8 +125,8 @@ impl Fabric {
     /// Gives a free identity to an adapter that holds none.
     fn rename(&mut self, index: usize) {
         let identity = self.free_identity(index);
-        self.switch.forwarding.add(index, &identity);
         self.with(index, |hca, _| hca.rename(identity));
+        self.plug(index);
     }
 
     /// Lets go of what has waited for these LIDs. If they are still stopped, it will wait again.

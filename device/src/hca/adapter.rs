@@ -6,7 +6,7 @@ use ehca_mmio::control::QpState;
 use ehca_mmio::event::{Notification, neqe};
 use ehca_mmio::extension::Features;
 use ehca_mmio::hypercall::ResourceType;
-use ehca_mmio::query::ErrorCause;
+use ehca_mmio::query::{ErrorCause, PortState};
 use ehca_qp::{QueuePair, Span};
 
 use super::completions::{Completions, Cq};
@@ -20,6 +20,7 @@ use super::queue_pairs::{Qp, Watch};
 use super::schedule::{Outlook, Schedule};
 use super::table::Table;
 use super::work_queues::RQ_KICK;
+use crate::agent::counters::Counter;
 use crate::interface::Bar;
 use crate::memory::{Memory, Unreachable};
 use crate::offer::{FIRST_QP, Offer};
@@ -295,7 +296,21 @@ impl Hca {
     /// Changes a port, and tells the driver what has come of it.
     pub(super) fn change_link(&mut self, port: u8, change: impl FnOnce(&mut Link)) {
         let (index, was_active) = (usize::from(port - 1), self.is_active(port));
-        change(&mut self.ports.links[index]);
+        let (link, agent) = (&mut self.ports.links[index], &mut self.ports.agents[index]);
+        let old = *link;
+        change(link);
+        let has_failed = link.down && !old.down;
+        agent.totals.add(Counter::LinkDowned, has_failed.into());
+        if let Some(settings) = agent.settings.as_mut().filter(|_| link.down != old.down) {
+            settings.set_state(PortState::INIT);
+            settings.set_disabled(settings.is_disabled() && link.down);
+        }
+        link.unready = agent.unready();
+        if (link.down, link.capabilities) != (old.down, old.capabilities) {
+            let news = self.ports.news.get_or_insert_default();
+            news.has_been_down[index] |= has_failed;
+            news.has_other_capabilities[index] |= link.capabilities != old.capabilities;
+        }
         let is_active = self.is_active(port);
         self.ports.have_left[index] |= was_active && !is_active;
         // A driver that frees its QP1 declares the port down by itself.

@@ -99,6 +99,8 @@ fn signature(opcode: Opcode, r5: u64) -> Option<Signature> {
         Opcode::H_QUERY_MW => (&[Resource("window")], &[Unused, Unused, Unused, Hex("rkey"), Count("pd")]),
         Opcode::H_RESET_EVENTS => (&[Resource("eq"), Hex("mask")], &[]),
         Opcode::H_QUERY_INT_STATE => (&[Count("interrupt")], &[]),
+        Opcode::H_DEFINE_AQP0 => (&[QP, Count("port")], &[]),
+        Opcode::H_PROCESS_MAD => (&[Count("port"), BLOCK], &[Count("verdict")]),
         Opcode::H_RESIZE_CQ => (&[Resource("cq"), Resource("donor")], &[Count("unread")]),
         _ => return None,
     })

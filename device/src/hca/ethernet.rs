@@ -58,9 +58,23 @@ impl Hca {
         Some(numbering.number(self.monitor.index, page.try_into().ok()?))
     }
 
-    /// Gives the ports the addresses that go with the identity and the link layer.
+    /// Gives the ports their addresses, and the states in which a manager has left them.
     pub(super) fn address_ports(&mut self) {
+        self.name_ports();
+        for (link, agent) in self.ports.links.iter_mut().zip(&self.ports.agents) {
+            link.unready = agent.unready();
+        }
+    }
+
+    /// Gives the ports the addresses that go with the identity, the manager's settings and the link layer.
+    pub(super) fn name_ports(&mut self) {
         let mut names = (Ports::new(&self.identity).addresses).map(|port| (port.lid, port.gid));
+        for ((lid, gid), agent) in names.iter_mut().zip(&self.ports.agents) {
+            if let Some(settings) = &agent.settings {
+                *lid = settings.lid.get();
+                gid[..8].copy_from_slice(&settings.prefix.to_bytes());
+            }
+        }
         if let Some(roce) = self.ports.roce.filter(|_| self.is_ethernet()) {
             names[0] = (0, roce.gid);
         }
@@ -72,6 +86,7 @@ impl Hca {
     /// Follows the link layer that the driver has just chosen, while it has no resources.
     pub(super) fn follow_link_layer(&mut self) {
         self.address_ports();
+        self.ports.news.get_or_insert_default();
         let is_ethernet = self.is_ethernet();
         let Some(roce) = &mut self.ports.roce else {
             return;

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `saved`, `stop` | Saving and restoring, and what a stop needs |
 //! | `registers`, `firmware` | What the driver calls: MMIO and hypercalls |
-//! | `traffic`, `operate`, `inspect`, `prefetch` | What the subnet calls |
+//! | `traffic`, `operate`, `agents`, `inspect`, `prefetch` | What the subnet calls |
 //! | `checks`, `causes` | Conformance mode; why a driver may be waiting in vain |
 //! | `dump`, `arguments` | Rings and hypercalls, decoded |
 //! | `doorbells`, `quirks`, `ethernet` | How posted work is noticed; allowances for IBM's driver; the RoCE extension |
@@ -18,6 +18,7 @@
 //! | `monitor`, `audit`, `history`, `ring`, `table`, `scatter` | What the parts are made of |
 
 mod adapter;
+mod agents;
 mod arguments;
 mod audit;
 mod causes;
@@ -50,10 +51,11 @@ mod traffic;
 mod work_queues;
 
 pub(crate) use adapter::Hca;
+pub(crate) use agents::Verdict;
 pub(crate) use causes::is_refused;
 pub(crate) use history::Doubt;
 pub(crate) use monitor::Monitor;
-pub(crate) use ports::{Identity, MULTICAST_LIDS, RoceOffer, VENDOR};
+pub(crate) use ports::{Identity, MULTICAST_LIDS, News, RoceOffer};
 pub(crate) use registers::place_name;
 pub(crate) use schedule::{MAX_WATCHED, Outlook};
 pub(crate) use traffic::{Delivery, Unreadable};

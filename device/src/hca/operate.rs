@@ -77,7 +77,11 @@ impl Hca {
             &mut self.ports.addresses[usize::from(port - 1)].pkeys,
             pkeys,
         );
-        if old != pkeys && self.is_active(port) {
+        // An external manager sets them before it makes the port active.
+        let index = usize::from(port - 1);
+        let is_awaited =
+            self.ports.links[index].alias.is_some() && self.ports.agents[index].settings.is_some();
+        if old != pkeys && (self.is_active(port) || is_awaited) {
             self.notify_port(Notification::PORT_CONFIGURATION, port, 0);
         }
     }

@@ -7,12 +7,11 @@ use ehca_mmio::control::Mtu;
 use ehca_mmio::query::{PortCapabilities, PortState};
 use ehca_qp::{Header, PKEYS, Port};
 
+use crate::agent::counters::Counts;
+use crate::agent::port_info::{DEFAULT_PREFIX, PortInfo};
 use crate::network::{Draws, Numbering};
 
 pub(crate) const MULTICAST_LIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
-const GID_PREFIX: u64 = 0xfe80 << 48;
-/// IBM's organizationally unique identifier.
-pub(crate) const VENDOR: u32 = 0x00_0255;
 
 /// What an adapter is given when it joins a subnet.
 #[derive(Clone, Copy)]
@@ -39,6 +38,9 @@ pub(super) struct Link {
     pub(super) down: bool,
     /// The queue pair that is its QP1.
     pub(super) alias: Option<u32>,
+    pub(super) qp0: Option<u32>,
+    /// The state in which an external manager has left it, unless that is ACTIVE.
+    pub(super) unready: Option<PortState>,
     pub(super) capabilities: PortCapabilities,
     pub(super) pkey_violations: u32,
     pub(super) qkey_violations: u32,
@@ -50,15 +52,41 @@ impl Link {
         match (self.down, self.alias) {
             (true, _) => PortState::DOWN,
             (false, None) => PortState::INIT,
-            (false, Some(_)) => PortState::ACTIVE,
+            (false, Some(_)) => self.unready.unwrap_or(PortState::ACTIVE),
         }
     }
 }
 
+/// What the management agents keep for a port. A reset of the adapter leaves it alone.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Agent {
+    /// What an external manager has set. It has none under the built-in one.
+    pub(super) settings: Option<PortInfo>,
+    pub(super) totals: Counts,
+    /// The totals at which the counters were last cleared.
+    pub(super) zeros: Counts,
+}
+
+impl Agent {
+    pub(super) fn unready(&self) -> Option<PortState> {
+        (self.settings.map(|settings| settings.state())).filter(|&state| state != PortState::ACTIVE)
+    }
+}
+
+/// What the switch must hear of each port. That there is news at all means that a link or an address has changed.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct News {
+    pub(crate) has_been_down: [bool; 2],
+    pub(crate) has_other_capabilities: [bool; 2],
+}
+
 pub(super) struct Ports {
     pub(super) addresses: [Port; 2],
-    pub(super) manager_lid: u16,
     pub(super) links: [Link; 2],
+    pub(super) agents: [Agent; 2],
+    pub(super) news: Option<News>,
+    /// An external manager is running somewhere on the subnet.
+    pub(super) expects_manager: bool,
     /// The queue pairs in each multicast group, by GID and MLID.
     pub(super) groups: BTreeMap<([u8; 16], u16), Vec<u32>>,
     /// Which have stopped being active since the subnet last asked.
@@ -72,13 +100,15 @@ impl Ports {
         pkeys[0] = 0xffff;
         let address = |index: usize| Port {
             lid: identity.lids[index],
-            gid: (u128::from(GID_PREFIX) << 64 | u128::from(identity.port_guids[index]))
+            gid: (u128::from(DEFAULT_PREFIX) << 64 | u128::from(identity.port_guids[index]))
                 .to_be_bytes(),
             pkeys,
         };
         Self {
             addresses: [0, 1].map(address),
-            manager_lid: identity.manager_lid,
+            agents: Default::default(),
+            news: None,
+            expects_manager: false,
             links: Default::default(),
             groups: BTreeMap::new(),
             have_left: [false; 2],
@@ -88,6 +118,8 @@ impl Ports {
 
     /// The subnet manager's settings are not the adapter's to lose.
     pub(super) fn reset(&mut self) {
+        let news = self.news.get_or_insert_default();
+        news.has_other_capabilities = self.links.map(|link| !link.capabilities.is_empty());
         (self.links, self.have_left) = (Default::default(), [true; 2]);
         self.groups.clear();
     }
@@ -125,6 +157,7 @@ impl Ports {
 
     #[inline]
     pub(super) fn is_active(&self, port: u8) -> bool {
-        Self::index(port).is_some_and(|index| self.links[index].state() == PortState::ACTIVE)
+        let is_active = |link: &Link| !link.down && link.alias.is_some() && link.unready.is_none();
+        Self::index(port).is_some_and(|index| is_active(&self.links[index]))
     }
 }

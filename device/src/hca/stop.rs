@@ -27,6 +27,11 @@ impl Hca {
             handle: self.identity.handle,
             ..identity
         };
+        // It is on other cables now.
+        for agent in &mut self.ports.agents {
+            agent.settings = agent.settings.and(Some(Default::default()));
+            (agent.totals, agent.zeros) = Default::default();
+        }
         self.address_ports();
     }
 

@@ -41,6 +41,17 @@ pub(crate) struct Receipt {
     pub(crate) unreadable: Option<Unreachable>,
 }
 
+/// What an adapter has done with a multicast packet.
+#[derive(Default)]
+pub(crate) struct Copies {
+    /// The queue pairs in its group.
+    pub(crate) copies: usize,
+    /// Whether each port has taken it.
+    pub(crate) ports: [bool; 2],
+    /// Why its payload could not be read.
+    pub(crate) unreadable: Option<Unreachable>,
+}
+
 fn count_packets(bursts: &[Burst]) -> u32 {
     bursts.iter().fold(0, |sum, burst| sum + burst.packets)
 }
@@ -139,28 +150,35 @@ impl Hca {
         }
     }
 
-    /// Gives one packet to each queue pair of its group. Says how many there are, and why its payload
-    /// could not be read.
-    pub(crate) fn receive_multicast(
-        &mut self,
-        delivery: &Delivery,
-    ) -> (usize, Option<Unreachable>) {
-        let (header, mut count, mut unreadable) = (delivery.header, 0, None);
+    /// Gives a subnet management packet to the port's QP0.
+    pub(crate) fn receive_smp(&mut self, delivery: &Delivery, port: u8) {
+        match self.ports.links[usize::from(port - 1)].qp0 {
+            Some(number) if self.is_running() => self.receive_on(number, delivery, port),
+            Some(_) => self.drop_all(delivery, "the receiver is paused or halted"),
+            None => self.drop_all(delivery, "the port has no QP0"),
+        };
+    }
+
+    /// Gives one packet to each queue pair of its group, on those `ports` that it has reached.
+    pub(crate) fn receive_multicast(&mut self, delivery: &Delivery, ports: [bool; 2]) -> Copies {
+        let (header, mut taken) = (delivery.header, Copies::default());
         let Some(grh) = header.grh.filter(|_| header.destination_qp == MULTICAST_QP) else {
-            return (0, None);
+            return taken;
         };
         let group = (grh.destination_gid, header.dlid);
         while let Some(&number) =
-            (self.ports.groups.get(&group)).and_then(|members| members.get(count))
+            (self.ports.groups.get(&group)).and_then(|members| members.get(taken.copies))
         {
             let port = self.qps[number].transport.port();
-            if self.is_active(port) {
+            if self.is_active(port) && ports[usize::from(port - 1)] {
                 self.monitor.arriving = delivery.work_request;
-                unreadable = unreadable.or(self.receive_on(number, delivery, port).unreadable);
+                let unreadable = self.receive_on(number, delivery, port).unreadable;
+                taken.unreadable = taken.unreadable.or(unreadable);
+                taken.ports[usize::from(port - 1)] = true;
             }
-            count += 1;
+            taken.copies += 1;
         }
-        (count, unreadable)
+        taken
     }
 
     fn receive_on(&mut self, number: u32, delivery: &Delivery, port: u8) -> Receipt {

@@ -92,6 +92,7 @@ pub(crate) enum Input {
         offered: bool,
     },
     Datagrams(Arrival, #[serde(with = "serde_bytes")] Vec<u8>),
+    ExternalManager,
 }
 
 /// Something that passed between an adapter and its guest because of an input.

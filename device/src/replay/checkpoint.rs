@@ -16,6 +16,7 @@ pub struct Checkpoint {
     place: Place,
     progress: Progress,
     offer: Offer,
+    has_external_manager: bool,
     subnet: Vec<u8>,
     /// By adapter index. Saved state leaves out the reports of mistakes.
     monitors: BTreeMap<usize, Monitor>,
@@ -50,6 +51,7 @@ impl Replay {
             place: self.reader.place.clone(),
             progress: self.progress.clone(),
             offer: fabric.offer,
+            has_external_manager: fabric.has_external_manager(),
             subnet,
             monitors: self.adapters.keys().filter_map(monitor).collect(),
             memory: lock(&self.guests).image.clone(),
@@ -75,6 +77,10 @@ impl Replay {
         rest: impl Read + Send + 'static,
     ) -> Result<(), Error> {
         self.subnet().lock().fabric.offer = to.offer;
+        self.subnet()
+            .lock()
+            .fabric
+            .rewind_manager(to.has_external_manager);
         let is_wanted = |index: &usize| to.monitors.contains_key(index);
         for &index in to.monitors.keys() {
             // An adapter gets the lowest free index, so any gaps below are filled for the moment.

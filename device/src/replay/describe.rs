@@ -114,6 +114,7 @@ impl fmt::Display for Input {
             Self::Datagrams(arrival, bytes) => {
                 write!(f, "{} bytes arrive from {}", bytes.len(), arrival.source)
             }
+            Self::ExternalManager => f.write_str("the subnet is left to an external manager"),
             Self::Strict(strict) => {
                 write!(f, "strict mode is {}", if *strict { "on" } else { "off" })
             }

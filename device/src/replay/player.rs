@@ -202,6 +202,7 @@ impl Replay {
                 table,
             } => drop(subnet.set_pkeys(adapter, port, &table)),
             Input::Packet(ref bytes) => subnet.inject_packet(bytes),
+            Input::ExternalManager => drop(subnet.use_external_manager()),
             Input::Strict(strict) => subnet.set_strict(strict),
             Input::Network(ref network) => drop(subnet.join_network(network.clone(), None)),
             Input::OfferRoce { adapter, offered } => self.adapter(adapter)?.offer_roce(offered),

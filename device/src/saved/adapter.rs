@@ -4,6 +4,8 @@ use ehca_qp::saved::{List, Service, TransportState};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::management::Agent;
+
 /// The longest list of anything numbered. It is above every limit of an offer.
 const NUMBERS: usize = 1 << 20;
 /// The same for queues, which take more memory each.
@@ -77,6 +79,8 @@ pub(crate) struct Port {
     pub(crate) capabilities: u32,
     pub(crate) pkey_violations: u32,
     pub(crate) qkey_violations: u32,
+    #[serde(default)]
+    pub(crate) agent: Agent,
 }
 
 #[derive(Serialize, Deserialize)]

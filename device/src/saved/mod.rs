@@ -1,6 +1,6 @@
 //! Saved state: a stored format, which knows nothing of the live structures.
 //!
-//! `adapter` and `subnet` are its types, and `envelope` turns them into bytes. Each layer converts its own
+//! `adapter`, `management` and `subnet` are its types, and `envelope` turns them into bytes. Each layer converts its own
 //! part in a file named `saved`. It takes the live structures apart with no `..`, so a new member does not
 //! compile until it is saved, or is said not to need it.
 //!
@@ -11,6 +11,7 @@
 pub(crate) mod adapter;
 mod clock;
 mod envelope;
+pub(crate) mod management;
 pub(crate) mod subnet;
 
 pub(crate) use clock::Clock;

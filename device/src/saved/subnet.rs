@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::adapter::Hca;
+use super::management::{Place, Topology, Transfer};
 use crate::fault::Fault;
 
 const ADAPTERS: usize = 256;
@@ -53,6 +54,10 @@ pub(crate) struct Subnet {
     pub(crate) inputs: u64,
     pub(crate) strict: bool,
     pub(crate) data_packets: u64,
+    #[serde(default)]
+    pub(crate) topology: Topology,
+    #[serde(default)]
+    pub(crate) transfers: List<Transfer, 1024>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -102,4 +107,6 @@ pub(crate) struct Parcel {
     pub(crate) packet: ByteBuf,
     pub(crate) sender: Sender,
     pub(crate) is_new: bool,
+    #[serde(default)]
+    pub(crate) origin: Option<Place>,
 }

@@ -324,7 +324,7 @@ impl QueuePair {
             self.requester.copy.address_vector(),
         );
         let (source_qp, pkey_index) = match self.alias_port {
-            Some(_) => (1, header.pkeyi.get()),
+            Some(_) => ((!self.is_qp0).into(), header.pkeyi.get()),
             None => (self.config.number, self.primary.pkey_index),
         };
         let (slid, pkey) = Self::source(self.primary.port, pkey_index, host);

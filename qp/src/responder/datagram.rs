@@ -20,6 +20,11 @@ impl QueuePair {
     ) -> Result<u16, Discard> {
         let own_port = host.port(port).filter(|_| port == self.primary.port);
         let own_port = own_port.ok_or(Discard::Other("the queue pair is on another port"))?;
+        // Subnet management comes before LIDs and partitions, and has a key of its own.
+        if self.is_qp0 {
+            let other = Discard::Other("QP0 takes only subnet management packets");
+            return header.is_subnet_management().then_some(0).ok_or(other);
+        }
         if own_port.lid == 0 && header.slid != 0 {
             return Err(Discard::Other("it came from an InfiniBand port"));
         }

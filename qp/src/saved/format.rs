@@ -20,6 +20,8 @@ pub enum Service {
 #[serde(deny_unknown_fields)]
 pub struct TransportState {
     pub(crate) alias_port: Option<u8>,
+    #[serde(default)]
+    pub(crate) is_qp0: bool,
     pub(crate) state: u8,
     pub(crate) enabled: bool,
     pub(crate) cause: u8,

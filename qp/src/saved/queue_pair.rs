@@ -48,6 +48,7 @@ impl QueuePair {
         let Self {
             config: _,
             alias_port,
+            is_qp0,
             state,
             enabled,
             cause,
@@ -63,6 +64,7 @@ impl QueuePair {
         let words = (registers.as_bytes().as_chunks().0.iter()).map(|&it| u64::from_be_bytes(it));
         TransportState {
             alias_port,
+            is_qp0,
             state: state.0,
             enabled,
             cause: cause.0,
@@ -88,6 +90,7 @@ impl QueuePair {
     ) -> Result<Self, Inconsistency> {
         let mut qp = Self {
             alias_port: saved.alias_port,
+            is_qp0: saved.is_qp0,
             state: QpState(saved.state),
             enabled: saved.enabled,
             cause: ErrorCause(saved.cause),

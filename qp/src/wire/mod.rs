@@ -11,7 +11,7 @@ pub mod roce;
 mod tests;
 pub mod transport;
 
-use crate::{Grh, Packet};
+use crate::{Grh, Packet, Transport};
 pub use opcodes::opcode;
 use reader::Reader;
 pub use reader::WireError;
@@ -25,6 +25,7 @@ const VCRC_SIZE: usize = 2;
 /// The LRH's link-next-header values.
 const NEXT_IS_BTH: u8 = 2;
 const NEXT_IS_GRH: u8 = 3;
+const MANAGEMENT_LANE: u8 = 15;
 const GRH_VERSION: u32 = 6;
 const GRH_NEXT_IS_BTH: u8 = 0x1b;
 const FLOW_LABEL: u32 = 0xf_ffff;
@@ -45,8 +46,12 @@ pub fn encode(packet: &Packet, payload: &[u8], out: &mut Vec<u8>) {
         None => (NEXT_IS_BTH, LRH_SIZE),
     };
 
+    let is_smp =
+        (packet.transport, packet.source_qp, packet.destination_qp) == (Transport::Ud, 0, 0);
+    let lane = if is_smp { MANAGEMENT_LANE } else { 0 };
+
     out.clear();
-    out.extend([0, packet.service_level << 4 | next_header]);
+    out.extend([lane << 4, packet.service_level << 4 | next_header]);
     out.extend(packet.dlid.to_be_bytes());
     out.extend((((route_size + size) / 4) as u16).to_be_bytes());
     out.extend(packet.slid.to_be_bytes());

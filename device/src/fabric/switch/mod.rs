@@ -1,23 +1,45 @@
-//! From a destination LID to an adapter, a multicast group or the subnet administrator.
+//! The switches at work: from a destination LID to an adapter, a multicast group, an agent or the administrator.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `tables`, `multicast`, `routing` | The way by LID, by MLID and by GID |
+//! | `directed`, `general` | Datagrams for QP 0; and for QP 1, 2 and 3 |
+//! | `agents`, `inventory` | A switch's own agents; the administrator's records |
+//! | `cables` | Links and traps |
 
+mod agents;
+mod cables;
+mod directed;
+mod general;
+mod inventory;
+mod multicast;
 mod routing;
+mod tables;
 
 use std::collections::BTreeMap;
 
-use ehca_qp::{Burst, Header, Packet, Service, Span};
+use ehca_qp::{Burst, Header, Packet, Span, Volume};
 
 use super::adapters::{Adapters, QpId};
 use super::ethernet::Ethernet;
 use super::manager::{ForwardingTable, MANAGER_LID, PortId};
-use crate::admin::{self, Administrator};
+use super::topology::{Place, Topology};
+use crate::admin::Administrator;
+use crate::agent::counters::Counter;
 use crate::hca::{Delivery, Hca, MULTICAST_LIDS, Unreadable};
 use crate::memory::{Memory, Source, Staging, Unreachable};
+use crate::offer::FIRST_QP;
 use crate::trace::{Subject, Traced};
-
-const MANAGEMENT_QKEY: u32 = 0x8001_0000;
 
 /// A management datagram.
 pub(super) type Mad = [u8; 256];
+
+/// A datagram that no queue pair has sent.
+pub(super) struct Origination {
+    pub(super) origin: Option<Place>,
+    pub(super) packet: Packet,
+    pub(super) datagram: Mad,
+}
 
 /// Where the payloads of packets in transit are.
 #[derive(Clone, Copy)]
@@ -36,6 +58,9 @@ pub(super) struct Transit<'a> {
     pub(super) data: Data<'a>,
     /// It has none if it is the subnet's own, or was injected.
     pub(super) sender: Option<QpId>,
+    /// The port that they have left by, unless they were injected.
+    pub(super) origin: Option<Place>,
+    pub(super) volume: Volume,
     /// While tracing, the request that they belong to.
     pub(super) work_request: Option<u64>,
 }
@@ -43,7 +68,12 @@ pub(super) struct Transit<'a> {
 impl<'a> Transit<'a> {
     #[inline]
     pub(super) fn with(&self, bursts: &'a [Burst]) -> Self {
-        Self { bursts, ..*self }
+        let volume = Volume::of(self.header, bursts);
+        Self {
+            bursts,
+            volume,
+            ..*self
+        }
     }
 
     /// The adapter whose memory holds the payloads.
@@ -90,12 +120,18 @@ pub(super) struct Stop {
 #[derive(Default)]
 pub(super) struct Switch {
     pub(super) adapters: Adapters,
+    pub(super) topology: Topology,
+    /// The adapter that holds each identity, by the LIDs that the built-in manager gives it.
+    pub(super) holders: ForwardingTable,
+    /// The same by the LIDs that they have now.
     pub(super) forwarding: ForwardingTable,
+    /// The subnet's offer has subnet management. Older recordings are replayed without.
+    pub(super) has_agents: bool,
     pub(super) administrator: Administrator,
     /// By adapter index.
     pub(super) stops: BTreeMap<usize, Stop>,
-    /// The answers of the administrator and of the adapters' agents, until the link takes them.
-    pub(super) replies: Vec<(Packet, Mad)>,
+    /// What the administrator and the agents send, until the link takes it.
+    pub(super) replies: Vec<Origination>,
     /// Packets that have reached an adapter or left for the network, apart from those for a QP1.
     pub(super) data_packets: u64,
     pub(super) staging: Staging,
@@ -131,42 +167,86 @@ impl Switch {
     /// Delivers packets, or loses them. There is at least one.
     #[inline]
     pub(super) fn deliver(&mut self, transit: &Transit) -> Result<(), Unreadable> {
-        let dlid = transit.header.dlid;
-        match self.forwarding.route(dlid) {
-            Some(port) => return self.deliver_to(port, transit),
-            None if dlid == MANAGER_LID => {
-                return self.one_by_one(transit, Self::answer_as_manager);
+        match self.forwarding.route(transit.header.dlid) {
+            Some(port) if transit.header.destination_qp >= FIRST_QP && self.topology.is_plain() => {
+                self.deliver_to(port, transit)
             }
-            None if MULTICAST_LIDS.contains(&dlid) => {
-                return self.one_by_one(transit, Self::replicate);
+            Some(_) | None => self.forward(transit),
+        }
+    }
+
+    #[inline(never)]
+    fn forward(&mut self, transit: &Transit) -> Result<(), Unreadable> {
+        let header = transit.header;
+        // Only an Ethernet port sends from LID 0 on such a subnet, so no guest reaches the network.
+        if (header.dlid, header.slid) == (0, 0) && self.ethernet.is_some() {
+            return self.deliver_by_gid(transit);
+        } else if MULTICAST_LIDS.contains(&header.dlid) {
+            return self.one_by_one(transit, Self::replicate);
+        } else if self.has_agents && header.is_subnet_management() {
+            return self.one_by_one(transit, Self::carry_smp);
+        }
+        let entrance = self.entrance(transit);
+        let arrival = match self
+            .forwarding
+            .route(header.dlid)
+            .filter(|_| !self.topology.is_external)
+        {
+            // The built-in manager's tables lead there.
+            Some(to @ PortId { adapter, port }) => {
+                let leaf = self.socket_of(to).map(|socket| usize::from(socket.unit));
+                self.count_between_leaves(
+                    entrance.unit,
+                    std::array::from_fn(|it| Some(it) == leaf),
+                    transit,
+                );
+                Ok(Place::Adapter {
+                    adapter: adapter as u8,
+                    port,
+                })
             }
-            // Only an Ethernet port sends from LID 0, so no guest reaches the network.
-            None if (dlid, transit.header.slid) == (0, 0) && self.ethernet.is_some() => {
-                return self.deliver_by_gid(transit);
+            None => self.follow_tables(entrance, transit),
+        };
+        match arrival {
+            Ok(Place::Adapter { adapter, port }) => {
+                let to = PortId {
+                    adapter: adapter.into(),
+                    port,
+                };
+                if header.destination_qp >= FIRST_QP {
+                    return self.deliver_to(to, transit);
+                }
+                return self
+                    .one_by_one(transit, |switch, packet| switch.take_at_adapter(to, packet));
             }
-            None => self.lose(transit, "no port has that LID"),
+            Ok(Place::Switch(socket)) if self.has_agents || header.dlid == MANAGER_LID => {
+                return self.one_by_one(transit, |switch, packet| {
+                    switch.take_at_switch(socket, packet)
+                });
+            }
+            Ok(Place::Switch(_)) => self.lose(transit, "no port has that LID"),
+            Err(reason) => self.lose(transit, reason),
         }
         Ok(())
     }
 
     #[inline]
-    fn deliver_to(
-        &mut self,
-        PortId { adapter, port }: PortId,
-        transit: &Transit,
-    ) -> Result<(), Unreadable> {
-        let (mut done, qp) = (0, transit.header.destination_qp);
+    fn deliver_to(&mut self, to: PortId, transit: &Transit) -> Result<(), Unreadable> {
+        let (PortId { adapter, port }, qp, mut done) = (to, transit.header.destination_qp, 0);
+        // Whatever turns out not to arrive is taken off again.
+        self.adapters
+            .enter(adapter)
+            .counts_mut(port)
+            .receive(transit.volume);
         while done < transit.bursts.len() {
             let rest = &transit.bursts[done..];
             let hca = self.adapters.enter(adapter);
             if !hca.is_active(port) {
-                self.lose(&transit.with(rest), "the receiver's port is not active");
+                self.discard(to, &transit.with(rest), "the receiver's port is not active");
                 break;
             } else if !hca.is_running() {
-                self.lose(&transit.with(rest), "the receiver is paused or halted");
+                self.discard(to, &transit.with(rest), "the receiver is paused or halted");
                 break;
-            } else if matches!(qp, 2 | 3) {
-                return self.one_by_one(transit, Self::answer_as_agent);
             }
             let receipt = self
                 .adapters
@@ -177,17 +257,74 @@ impl Switch {
             self.data_packets += if qp == 1 { 0 } else { receipt.packets.into() };
             if let Some(failure) = receipt.unreadable {
                 let burst = done - 1;
+                self.uncount(to, &transit.with(&transit.bursts[burst..]));
                 return Err(Unreadable { burst, failure });
             }
         }
         Ok(())
     }
 
+    #[cold]
+    fn uncount(&mut self, PortId { adapter, port }: PortId, transit: &Transit) {
+        self.adapters
+            .enter(adapter)
+            .counts_mut(port)
+            .receive(transit.volume.negated());
+    }
+
+    /// Loses packets at the switch's port that leads to an adapter.
+    #[cold]
+    fn discard(&mut self, to: PortId, transit: &Transit, reason: &'static str) {
+        self.uncount(to, transit);
+        if let Some(socket) = self.socket_of(to) {
+            self.count_error(socket, Counter::Discards, transit);
+        }
+        self.lose(transit, reason);
+    }
+
+    /// Counts a packet that a fault has dropped at the port that sent it.
+    #[cold]
+    pub(super) fn count_dropped(&mut self, transit: &Transit) {
+        match transit.origin {
+            Some(Place::Adapter { adapter, port })
+                if self.adapters.get(adapter.into()).is_some() =>
+            {
+                let counts = self.adapters.enter(adapter.into()).counts_mut(port);
+                counts.add(Counter::Discards, transit.volume.packets);
+            }
+            _ => self.count_error(self.entrance(transit), Counter::Discards, transit),
+        }
+    }
+
+    /// Counts a packet with a bad CRC at its receiver, or else at its first switch.
+    #[cold]
+    pub(super) fn count_damaged(&mut self, transit: &Transit) {
+        match self.forwarding.route(transit.header.dlid) {
+            Some(PortId { adapter, port }) => {
+                let counts = self.adapters.enter(adapter).counts_mut(port);
+                counts.add(Counter::ReceiveErrors, transit.volume.packets);
+            }
+            None => self.count_error(self.entrance(transit), Counter::ReceiveErrors, transit),
+        }
+    }
+
+    /// Has the link send a datagram of an agent or the administrator.
+    fn originate(&mut self, origination: Origination) {
+        if let Some(Place::Adapter { adapter, port }) = origination.origin {
+            let ((header, burst), hca) = (
+                origination.packet.parts(),
+                self.adapters.enter(adapter.into()),
+            );
+            hca.counts_mut(port).send(Volume::of(&header, &[burst]));
+        }
+        self.replies.push(origination);
+    }
+
     #[inline(never)]
     fn one_by_one(
         &mut self,
         transit: &Transit,
-        take: fn(&mut Self, &Transit) -> Result<(), Unreachable>,
+        take: impl Fn(&mut Self, &Transit) -> Result<(), Unreachable>,
     ) -> Result<(), Unreadable> {
         (transit.bursts.chunks(1).enumerate()).try_for_each(|(burst, alone)| {
             take(self, &transit.with(alone)).map_err(|failure| Unreadable { burst, failure })
@@ -241,84 +378,5 @@ impl Switch {
                 Ok(room)
             }
         }
-    }
-
-    fn replicate(&mut self, packet: &Transit) -> Result<(), Unreachable> {
-        let (mut copies, mut unreadable) = (0, None);
-        for index in self.adapters.indices() {
-            if matches!(packet.header.service, Service::Ud { .. })
-                && self.adapters.get(index).is_some_and(Hca::is_running)
-            {
-                let (count, failure) =
-                    self.adapters
-                        .call_beside(index, packet.lender(), |hca, memory| {
-                            hca.receive_multicast(&packet.delivery(
-                                packet.bursts,
-                                memory,
-                                &self.staging,
-                            ))
-                        });
-                (copies, unreadable) = (copies + count, unreadable.or(failure));
-            }
-        }
-        self.adapters.scheduler.spent += copies;
-        self.data_packets += copies as u64;
-        if copies == 0 {
-            self.lose(packet, "no queue pair is attached to that group");
-        }
-        unreadable.map_or(Ok(()), Err)
-    }
-
-    fn answer_as_manager(&mut self, packet: &Transit) -> Result<(), Unreachable> {
-        if packet.header.destination_qp != 1 {
-            self.lose(packet, "the subnet manager listens only on QP 1");
-        } else if let Some(request) = self.read_request(packet)? {
-            let ports: Vec<_> = self.adapters.iter().flat_map(Hca::active_ports).collect();
-            self.adapters.scheduler.spent += ports.len() / 8;
-            let reply = self
-                .administrator
-                .answer(&request, packet.header.slid, &ports);
-            self.reply(packet, reply);
-        }
-        Ok(())
-    }
-
-    /// The agents in an adapter's firmware, on its queue pairs 2 and 3, support nothing.
-    fn answer_as_agent(&mut self, packet: &Transit) -> Result<(), Unreachable> {
-        if let Some(request) = self.read_request(packet)? {
-            self.reply(packet, admin::unsupported(&request));
-        }
-        Ok(())
-    }
-
-    fn read_request(&mut self, packet: &Transit) -> Result<Option<Mad>, Unreachable> {
-        if !matches!(
-            packet.header.service,
-            Service::Ud {
-                qkey: MANAGEMENT_QKEY,
-                ..
-            }
-        ) || packet.bursts[0].payload.length as usize != size_of::<Mad>()
-        {
-            self.lose(
-                packet,
-                "a management datagram has 256 bytes and Q_Key 0x80010000",
-            );
-            return Ok(None);
-        }
-        Ok(self.read_payload(packet)?.try_into().ok())
-    }
-
-    fn reply(&mut self, request: &Transit, reply: Option<Mad>) {
-        let mut packet = Packet::new(request.header, &request.bursts[0]);
-        (packet.slid, packet.dlid) = (packet.dlid, packet.slid);
-        (packet.source_qp, packet.destination_qp) = (packet.destination_qp, packet.source_qp);
-        // The manager is a full member of every partition.
-        packet.pkey |= 0x8000;
-        (packet.immediate, packet.solicited) = (None, false);
-        if let Some(grh) = &mut packet.grh {
-            std::mem::swap(&mut grh.source_gid, &mut grh.destination_gid);
-        }
-        self.replies.extend(reply.map(|reply| (packet, reply)));
     }
 }

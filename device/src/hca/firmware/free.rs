@@ -79,7 +79,10 @@ fn free_qp(hca: &mut Hca, number: u32) -> u64 {
         hca.schedule.stop_watching(number);
     }
     if let Some(port) = qp.transport.alias_port() {
-        hca.change_link(port, |link| link.alias = None);
+        hca.change_link(port, |link| match qp.transport.is_qp0() {
+            true => link.qp0 = None,
+            false => link.alias = None,
+        });
     }
     hca.ports.groups.retain(|_, members| {
         members.retain(|&member| member != number);

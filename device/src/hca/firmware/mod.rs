@@ -3,6 +3,7 @@
 mod allocate;
 mod call;
 mod free;
+mod management;
 mod pages;
 mod ports;
 mod query;
@@ -76,6 +77,7 @@ fn subject_of(hca: &Hca, opcode: Opcode, args: Args) -> Subject {
 }
 
 fn dispatch(hca: &mut Hca, opcode: Opcode, args: Args) -> Outcome {
+    let is_managing = hca.setup.features.contains(Features::SUBNET_MANAGEMENT);
     let call = match opcode {
         // The interrupt controller is the VMM's.
         Opcode::H_EOI => return success([]),
@@ -104,6 +106,8 @@ fn dispatch(hca: &mut Hca, opcode: Opcode, args: Args) -> Outcome {
         Opcode::H_RESIZE_CQ if hca.setup.features.contains(Features::RESIZE_CQ) => {
             resize::resize_cq
         }
+        Opcode::H_DEFINE_AQP0 if is_managing => management::define_qp0,
+        Opcode::H_PROCESS_MAD if is_managing => management::process_mad,
         _ => return Err(unknown_call(opcode)),
     };
     let (given, handle) = (args.r(4), hca.identity.handle);
@@ -129,6 +133,11 @@ fn unknown_call(opcode: Opcode) -> Refusal {
     let (rule, cure) = if opcode == Opcode::H_RESIZE_CQ {
         (
             "resizing has not been accepted",
+            "set its bit in features_on",
+        )
+    } else if matches!(opcode, Opcode::H_DEFINE_AQP0 | Opcode::H_PROCESS_MAD) {
+        (
+            "subnet management has not been accepted",
             "set its bit in features_on",
         )
     } else if opcode.name().is_some() {

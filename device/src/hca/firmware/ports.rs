@@ -51,19 +51,22 @@ fn find_datagram_qp(hca: &Hca, given: u64) -> Outcome<Handle> {
     Ok(handle)
 }
 
-pub(super) fn define_alias(hca: &mut Hca, args: Args) -> Outcome {
+/// The queue pair that may become a port's QP0 or QP1, and the port's index.
+pub(super) fn find_new_alias(hca: &Hca, args: Args, number: u32) -> Outcome<(Handle, usize)> {
     let (handle, index) = (
         find_datagram_qp(hca, args.r(5))?,
         find_port(hca, args.r(6))?,
     );
     find_built_qp(hca, args.r(5))?;
     let (qp, port) = (&hca.qps[handle.number], index as u8 + 1);
-    let is_new = hca.ports.links[index].alias.is_none() && qp.transport.alias_port().is_none();
+    let link = &hca.ports.links[index];
+    let present = if number == 0 { link.qp0 } else { link.alias };
+    let is_new = present.is_none() && qp.transport.alias_port().is_none();
     ensure!(
         is_new,
         H_ALIAS_EXIST,
         handle,
-        "port {port} has a QP1 already, or this is another port's",
+        "port {port} has a QP{number} already, or this is another port's",
         "define one for each port; freeing it undoes that"
     );
     ensure!(
@@ -73,6 +76,12 @@ pub(super) fn define_alias(hca: &mut Hca, args: Args) -> Outcome {
         "it is in the error state",
         "move it to RESET first"
     );
+    Ok((handle, index))
+}
+
+pub(super) fn define_alias(hca: &mut Hca, args: Args) -> Outcome {
+    let (handle, index) = find_new_alias(hca, args, 1)?;
+    let port = index as u8 + 1;
     hca.with_transport(handle.number, |transport, _| transport.set_alias_port(port));
     hca.change_link(port, |link| link.alias = Some(handle.number));
     success([(4, PERFORMANCE_AGENT), (5, BASEBOARD_AGENT)])

@@ -4,19 +4,19 @@ use std::mem::offset_of;
 
 use ehca_mmio::bar0::{DEVICE_ID, MSIX_VECTORS};
 use ehca_mmio::control::QpState;
+use ehca_mmio::extension::Features;
 use ehca_mmio::hypercall::{ResourceType, ReturnCode};
 use ehca_mmio::query::{ErrorBlock, ErrorCause, HcaBlock, PortBlock, PortState, error_type};
 use ehca_qp::{MAX_MESSAGE, PKEYS};
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U32;
 
-use super::call::{Args, Outcome, bare, ensure, find_any, write_block};
+use super::call::{Args, Outcome, bare, ensure, find_any, success, write_block};
 use super::ports::find_port;
+use crate::agent::attributes::VENDOR;
 use crate::hca::adapter::Hca;
-use crate::hca::ports::VENDOR;
+use crate::hca::agents::HARDWARE_VERSION;
 
-/// Generation 2, revision 0x21, which IBM's driver calls level 0x23.
-const HARDWARE_VERSION: u32 = 0x0200_0021;
 /// What IBM's driver adds to a consumer's request.
 const SPARE_CQ_ENTRIES: u32 = 20;
 const SPARE_WORK_SLOTS: u32 = 2;
@@ -89,10 +89,11 @@ pub(super) fn query_port(hca: &mut Hca, args: Args) -> Outcome {
     let index = find_port(hca, args.r(5))?;
     let (address, link) = (&hca.ports.addresses[index], &hca.ports.links[index]);
     let (state, gid) = (link.state(), u128::from_be_bytes(address.gid));
+    let info = hca.port_info(index as u8 + 1);
     // Programs that were written for Linux's RoCE ports look for the address at index 1.
     let (gids, manager_lid) = match hca.is_ethernet() {
         true => (2, 0),
-        false => (1, hca.ports.manager_lid),
+        false => (1, info.manager_lid.get()),
     };
     let mut block = PortBlock {
         state: state.0.into(),
@@ -108,7 +109,8 @@ pub(super) fn query_port(hca: &mut Hca, args: Args) -> Outcome {
         port_nr: count(index + 1),
         lid: count(address.lid.into()),
         sm_lid: count(manager_lid.into()),
-        subnet_timeout: 18.into(),
+        sm_sl: count(info.manager_level().into()),
+        subnet_timeout: count(info.subnet_timeout().into()),
         capability_mask: link.capabilities.bits().into(),
         bad_pkey_cntr: link.pkey_violations.into(),
         qkey_viol_cntr: link.qkey_violations.into(),
@@ -126,7 +128,9 @@ pub(super) fn query_port(hca: &mut Hca, args: Args) -> Outcome {
     for (place, pkey) in table.chunks_mut(PKEY_LOOKUP_STRIDE).zip(address.pkeys) {
         place[..2].copy_from_slice(&pkey.to_be_bytes());
     }
-    write_block(hca, args.r(6), &block)
+    write_block(hca, args.r(6), &block)?;
+    let is_told = hca.setup.features.contains(Features::SUBNET_MANAGEMENT);
+    success([(4, (is_told && hca.ports.expects_manager).into())])
 }
 
 pub(super) fn error_data(hca: &mut Hca, args: Args) -> Outcome {

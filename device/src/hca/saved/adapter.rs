@@ -7,15 +7,17 @@ use ehca_mmio::query::PortCapabilities;
 use ehca_qp::Port;
 
 use super::parts::Restored;
+use crate::agent::counters::Counts;
+use crate::agent::port_info::PortInfo;
 use crate::hca::adapter::{Hca, Setup};
 use crate::hca::monitor::Monitor;
-use crate::hca::ports::{Identity, Link, Ports};
+use crate::hca::ports::{Agent, Identity, Link, Ports};
 use crate::hca::queue_pairs::Qp;
 use crate::hca::quirks;
 use crate::interface::Bar;
 use crate::memory::Memory;
 use crate::offer::Offer;
-use crate::saved::{Clock, MAX_TOTAL, adapter as format, check};
+use crate::saved::{Clock, MAX_TOTAL, adapter as format, check, management};
 use crate::status::Counters;
 
 /// Converts both ways between two structures that have the same members.
@@ -91,9 +93,9 @@ impl Setup {
     }
 }
 
-fn save_port(address: Port, link: Link) -> format::Port {
+fn save_port(address: Port, link: Link, agent: &Agent) -> format::Port {
     let Port {
-        // These follow from the identity.
+        // These follow from the identity and the settings.
         lid: _,
         gid: _,
         pkeys,
@@ -102,11 +104,24 @@ fn save_port(address: Port, link: Link) -> format::Port {
         down,
         // The queue pair says so.
         alias: _,
+        qp0: _,
+        // The settings do.
+        unready: _,
         capabilities,
         pkey_violations,
         qkey_violations,
     } = link;
+    let Agent {
+        settings,
+        totals,
+        zeros,
+    } = agent;
     format::Port {
+        agent: management::Agent {
+            settings: settings.as_ref().map(PortInfo::save),
+            totals: totals.save(),
+            zeros: zeros.save(),
+        },
         pkeys,
         down,
         capabilities: capabilities.bits(),
@@ -152,11 +167,14 @@ impl Hca {
         } = *monitor;
         let Ports {
             addresses,
-            manager_lid: _,
+            agents,
+            // The subnet says.
+            expects_manager: _,
             links,
             groups,
             // The subnet takes them after each call.
             have_left: _,
+            news: _,
             // Only an adapter that has not taken this up is saved.
             roce: _,
         } = ports;
@@ -172,7 +190,7 @@ impl Hca {
             halted,
             counters: counters.into(),
             setup: setup.save(),
-            ports: [0, 1].map(|index| save_port(addresses[index], links[index])),
+            ports: [0, 1].map(|index| save_port(addresses[index], links[index], &agents[index])),
             groups: groups.iter().map(save_group).collect(),
             event_queues: events.save(),
             completion_queues: completions.save(),
@@ -232,12 +250,26 @@ impl Hca {
             self.ports.links[index] = Link {
                 down: port.down,
                 alias: None,
+                qp0: None,
+                unready: None,
                 capabilities: PortCapabilities::from_bits_truncate(port.capabilities),
                 pkey_violations: port.pkey_violations,
                 qkey_violations: port.qkey_violations,
             };
+            self.ports.agents[index] = Agent {
+                settings: port
+                    .agent
+                    .settings
+                    .as_ref()
+                    .map(PortInfo::restore)
+                    .transpose()?,
+                totals: Counts::restore(&port.agent.totals),
+                zeros: Counts::restore(&port.agent.zeros),
+            };
         }
-        Ok(())
+        self.address_ports();
+        let [first, second] = self.ports.agents.map(|agent| agent.settings.is_some());
+        check(first == second, "its ports have different managers")
     }
 
     fn restore_groups(&mut self, saved: &format::Hca) -> Restored<()> {

@@ -305,9 +305,13 @@ impl Hca {
             if let Some(port) = qp.transport.alias_port() {
                 let is_datagram = qp.transport.config().transport == Transport::Ud;
                 let link = self.ports.links.get_mut(usize::from(port).wrapping_sub(1));
+                let alias = link.map(|link| match qp.transport.is_qp0() {
+                    true => &mut link.qp0,
+                    false => &mut link.alias,
+                });
                 check(
-                    link.is_some_and(|link| is_datagram && link.alias.replace(number).is_none()),
-                    "a queue pair cannot be the QP1 of its port",
+                    alias.is_some_and(|alias| is_datagram && alias.replace(number).is_none()),
+                    "a queue pair cannot be the QP0 or QP1 of its port",
                 )?;
             }
             Ok(Box::new(qp))

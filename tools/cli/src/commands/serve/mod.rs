@@ -52,9 +52,20 @@ pub(crate) struct Args {
     /// Give host programs one Ethernet port at this address of the machine, which speaks RoCEv2. Guests keep InfiniBand
     #[arg(long, value_name = "ADDRESS", conflicts_with = "small_bar")]
     roce: Option<IpAddr>,
+    /// Who sets up the ports and routes
+    #[arg(long, value_enum, default_value_t = Manager::BuiltIn)]
+    manager: Manager,
     /// Run with no system call filter, which lets `ehca exec --dir` programs move data faster
     #[arg(long)]
     no_seccomp: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Manager {
+    /// Ports are active as soon as they have a driver, and no client can change them
+    BuiltIn,
+    /// Ports wait in INIT for a subnet manager such as OpenSM, which any client may run
+    None,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -73,6 +84,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     subnet.set_strict(args.strict || args.conformance);
     if args.small_bar {
         subnet.use_small_bar()?;
+    }
+    if args.manager == Manager::None {
+        subnet.use_external_manager()?;
     }
     if let Some(address) = args.roce {
         subnet.use_roce(address)?;
