@@ -38,4 +38,5 @@ passes! {
     roce: 100,
     scripts: 12,
     snapshots: 10,
+    subnet_management: 40,
 }

@@ -118,7 +118,11 @@ impl Sandbox {
     }
 
     pub(crate) fn serve(&self) -> Running {
-        let mut server = self.ehca(&["serve", "--dir", "subnet", "--adapters", "1"]);
+        self.serve_with(&["--adapters", "1"])
+    }
+
+    pub(crate) fn serve_with(&self, options: &[&str]) -> Running {
+        let mut server = self.ehca(&[&["serve", "--dir", "subnet"], options].concat());
         server.wait_for("Serving");
         server
     }
@@ -127,6 +131,15 @@ impl Sandbox {
     pub(crate) fn join(&self, program: &str) -> Running {
         let words = ["exec", "--dir", "subnet", "--"].into_iter();
         self.ehca(&words.chain(program.split(' ')).collect::<Vec<_>>())
+    }
+
+    /// Runs a shell script on the subnet of `serve`, which must succeed.
+    #[track_caller]
+    pub(crate) fn script(&self, script: &str) -> String {
+        let script = format!("PATH=$PATH:/usr/sbin; {script}");
+        let (status, output) = self.ehca(&["exec", "--dir", "subnet", "--", "sh", "-ec", &script]).finish();
+        assert!(status.success(), "{script}: {status}\n{output}");
+        output
     }
 
     pub(crate) fn status(&self) -> Status {

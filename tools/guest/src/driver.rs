@@ -19,7 +19,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "Makefile" "dkms.conf" "bin/ehca-benchmark" "bin/ehca-nvme" "bin/ehca-soft-roce" "bin/ehca-up"
     "include/ehca.h" "include/ehca_abi.h" "include/ehca_rings.h"
     "module/Kbuild" "module/compat.h" "module/cq.c" "module/device.c" "module/events.c" "module/hypercall.c"
-    "module/ib_ehca.h" "module/main.c" "module/memory.c" "module/post.c" "module/qp.c"
+    "module/ib_ehca.h" "module/mad.c" "module/main.c" "module/memory.c" "module/post.c" "module/qp.c"
     "module/qp_attr.c" "module/queue.c"
     "provider/Makefile" "provider/config.h" "provider/context.c" "provider/cq.c"
     "provider/post.c" "provider/provider.h" "provider/qp.c"

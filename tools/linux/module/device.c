@@ -77,6 +77,8 @@ int ehca_read_port(struct ehca_dev *dev, u32 number, struct ehca_port *port)
 
 	port->lid = be32_to_cpu(block->lid);
 	port->sm_lid = be32_to_cpu(block->sm_lid);
+	port->sm_sl = be32_to_cpu(block->sm_sl);
+	port->gid_prefix = block->gid_prefix;
 	memcpy(port->pkeys, block->pkey_entries, sizeof(port->pkeys));
 	ehca_unlock_block(dev);
 	return err;
@@ -172,8 +174,7 @@ static int ehca_get_port_immutable(struct ib_device *ibdev, u32 port,
 	struct ib_port_attr attr = {};
 	int err = ehca_query_port(ibdev, port, &attr);
 
-	/* Firmware is the subnet management agent, so there is no QP0. */
-	immutable->core_cap_flags = RDMA_CORE_PORT_IBA_IB & ~RDMA_CORE_CAP_IB_SMI;
+	immutable->core_cap_flags = RDMA_CORE_PORT_IBA_IB;
 	immutable->max_mad_size = IB_MGMT_MAD_SIZE;
 	immutable->pkey_tbl_len = attr.pkey_tbl_len;
 	immutable->gid_tbl_len = attr.gid_tbl_len;

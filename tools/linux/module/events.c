@@ -146,7 +146,9 @@ static void ehca_port_changed(struct ehca_dev *dev, u32 number)
 		return;
 	if (new.lid != old->lid)
 		ehca_tell_port(dev, number, IB_EVENT_LID_CHANGE);
-	if (new.sm_lid != old->sm_lid)
+	if (new.gid_prefix != old->gid_prefix)
+		ehca_tell_port(dev, number, IB_EVENT_GID_CHANGE);
+	if (new.sm_lid != old->sm_lid || new.sm_sl != old->sm_sl)
 		ehca_tell_port(dev, number, IB_EVENT_SM_CHANGE);
 	if (memcmp(new.pkeys, old->pkeys, sizeof(new.pkeys)))
 		ehca_tell_port(dev, number, IB_EVENT_PKEY_CHANGE);

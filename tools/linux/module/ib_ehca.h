@@ -80,6 +80,8 @@ struct ehca_eq {
 struct ehca_port {
 	u32 lid;
 	u32 sm_lid;
+	u32 sm_sl;
+	__be64 gid_prefix;
 	__be16 pkeys[16];
 };
 
@@ -172,7 +174,7 @@ struct ehca_qp {
 	struct ib_qp ib;
 	struct ehca_queue *queue;
 	u32 token;
-	u32 number;		/* the device's, which for QP1 is not 1 */
+	u32 number;		/* the device's, which for QP0 and QP1 is not 0 or 1 */
 	struct ib_qp_cap cap;
 	enum ib_sig_type signalling;
 
@@ -278,6 +280,7 @@ extern const struct ib_device_ops ehca_qp_ops;
 extern const struct ib_device_ops ehca_qp_attr_ops;
 
 extern const struct ib_device_ops ehca_cq_ops;
+extern const struct ib_device_ops ehca_mad_ops;
 extern const struct ib_device_ops ehca_memory_ops;
 extern const struct ib_device_ops ehca_post_ops;
 

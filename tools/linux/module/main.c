@@ -10,7 +10,7 @@
 	 EHCA_FEATURE_SHADOW_DOORBELLS | EHCA_FEATURE_DIRECT_REGIONS |		\
 	 EHCA_FEATURE_FAST_REGISTRATION | EHCA_FEATURE_DEEP_READS |		\
 	 EHCA_FEATURE_RESIZE_CQ | EHCA_FEATURE_EMPTY_REGIONS |			\
-	 EHCA_FEATURE_WIDE_FLOW_LABELS |					\
+	 EHCA_FEATURE_WIDE_FLOW_LABELS | EHCA_FEATURE_SUBNET_MANAGEMENT |	\
 	 (IS_ENABLED(CONFIG_CPU_BIG_ENDIAN) ? 0 : EHCA_FEATURE_LITTLE_ENDIAN_ATOMICS))
 
 static int ehca_negotiate(struct ehca_dev *dev)
@@ -77,6 +77,7 @@ static int ehca_register(struct ehca_dev *dev)
 
 	ib_set_device_ops(ib, &ehca_cq_ops);
 	ib_set_device_ops(ib, &ehca_device_ops);
+	ib_set_device_ops(ib, &ehca_mad_ops);
 	ib_set_device_ops(ib, &ehca_memory_ops);
 	ib_set_device_ops(ib, &ehca_mmap_ops);
 	ib_set_device_ops(ib, &ehca_post_ops);

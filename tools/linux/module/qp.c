@@ -82,6 +82,7 @@ static int ehca_service(const struct ib_qp_init_attr *init, bool user)
 		return init->srq ? -EOPNOTSUPP : EHCA_SERVICE_TYPE_UC;
 	case IB_QPT_UD:
 		return EHCA_SERVICE_TYPE_UD;
+	case IB_QPT_SMI:
 	case IB_QPT_GSI:
 		return user ? -EOPNOTSUPP : EHCA_SERVICE_TYPE_UD;
 	default:
@@ -133,10 +134,15 @@ static int ehca_start_kernel_qp(struct ehca_qp *qp, const struct ib_qp_init_attr
 	if (!qp->sq.ids)
 		return -ENOMEM;
 	qp->rq.ids = qp->sq.ids + qp->sq.info.slots;
+	if (init->qp_type == IB_QPT_SMI) {
+		qp->ib.qp_num = 0;
+		return ehca_call(qp->queue->dev, EHCA_H_DEFINE_AQP0, qp->queue->handle,
+				 init->port_num);
+	}
 	if (init->qp_type != IB_QPT_GSI)
 		return 0;
 
-	/* This also makes the port active. */
+	/* Under the built-in subnet manager, this also makes the port active. */
 	qp->ib.qp_num = 1;
 	return ehca_call(qp->queue->dev, EHCA_H_DEFINE_AQP1, qp->queue->handle, init->port_num);
 }

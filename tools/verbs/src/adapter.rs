@@ -6,14 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ehca_driver::mmio::query::HcaBlock;
-use ehca_driver::{Options, SocketLink};
+use ehca_driver::{Features, Options, SocketLink};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
 use crate::context::Context;
 use crate::error::{Error, Result};
+use crate::port_events::KnownPorts;
 use crate::shield::{Shield, shielded};
-use crate::{joining, lock, logger};
+use crate::{joining, lock, logger, umad};
 
 /// Null, or an adapter that is never freed. It is no lock, which `fork` could copy while held.
 static CURRENT: AtomicPtr<Adapter> = AtomicPtr::new(std::ptr::null_mut());
@@ -45,7 +46,7 @@ impl Adapter {
         if let Some(adapter) = current() {
             return Ok(adapter);
         }
-        let adapter = Self::connect().map_err(Error::or_no_device)?;
+        let (adapter, ports) = Self::connect().map_err(Error::or_no_device)?;
         let new = Box::into_raw(Box::new(adapter));
         let null = std::ptr::null_mut();
         if (CURRENT.compare_exchange(null, new, Ordering::AcqRel, Ordering::Acquire)).is_err() {
@@ -55,17 +56,23 @@ impl Adapter {
         }
         // SAFETY: it is published, and so never freed.
         let adapter = unsafe { &*new };
-        spawn_without_signals(|| adapter.lose(&adapter.pass_on_events()))
+        spawn_without_signals(|| adapter.lose(&adapter.pass_on_events(ports)))
             .map_err(|_| Error::over_limit(libc::EAGAIN, "threads or memory", 'u'))
             .inspect_err(|error| adapter.lose(error))?;
         Ok(adapter)
     }
 
-    fn connect() -> Result<Self> {
+    fn connect() -> Result<(Self, KnownPorts)> {
         let link = Arc::new(SocketLink::from(joining::connect()?));
         let options = Options::default().qp1_receives(crate::rdma_cm::Slot::QP1_RECEIVES);
         let driver = ehca_driver::Context::open_shared(link.clone(), options)?;
-        Ok(Self {
+        if driver.features().contains(Features::SUBNET_MANAGEMENT) {
+            umad::await_manager(&driver)?;
+            // The program has no use for the news that the ports came up.
+            while driver.next_event()?.is_some() {}
+        }
+        let ports = KnownPorts::new(&driver)?;
+        let adapter = Self {
             limits: driver.query_adapter()?,
             driver,
             contexts: Mutex::default(),
@@ -73,7 +80,8 @@ impl Adapter {
             link,
             process: std::process::id(),
             state: new_state()?,
-        })
+        };
+        Ok((adapter, ports))
     }
 
     pub(crate) fn client(&self) -> &ehca_driver::device::vfio_user::Client {
@@ -106,7 +114,7 @@ impl Adapter {
     }
 
     /// Returns only when the adapter can no longer be reached.
-    fn pass_on_events(&self) -> ehca_driver::Error {
+    fn pass_on_events(&self, mut ports: KnownPorts) -> ehca_driver::Error {
         let Some(interrupt) = self.driver.event_fd() else {
             return ehca_driver::Error::Invalid("the server offers no interrupts");
         };
@@ -114,7 +122,13 @@ impl Adapter {
             match self.driver.next_event() {
                 Ok(Some(event)) => {
                     self.cm.notice(event);
-                    (lock(&self.contexts).iter()).for_each(|c| c.dispatch(event));
+                    let changes = ports.translate(&self.driver, event);
+                    for context in lock(&self.contexts).iter() {
+                        match &changes {
+                            Some((port, kinds)) => kinds.iter().for_each(|&kind| context.raise(kind, (*port).into())),
+                            None => context.dispatch(event),
+                        }
+                    }
                 }
                 Ok(None) => {
                     let hang_up = PollFd::new(&self.link, PollFlags::RDHUP);

@@ -78,10 +78,6 @@ impl Context {
             | Event::SrqLimitReached { srq: qp } => Key::Queue(qp),
             Event::PortActive { port } => return self.raise(IBV_EVENT_PORT_ACTIVE, port.into()),
             Event::PortDown { port } => return self.raise(IBV_EVENT_PORT_ERR, port.into()),
-            Event::PortChanged { port } => {
-                self.raise(IBV_EVENT_LID_CHANGE, port.into());
-                return self.raise(IBV_EVENT_PKEY_CHANGE, port.into());
-            }
             _ => return log::warn!("unknown event {event:?}"),
         };
         if let Some(object) = lock(&self.objects).get(&key) {

@@ -2,8 +2,8 @@
 //!
 //! It defines the functions of libibverbs that take a device, a context or an object, and `loader`
 //! makes the real library refuse any newer ones. A process gets one adapter, `ehca0`, which all its
-//! contexts share. It also shows the device in `/sys` and `/dev`, and serves RDMA CM under the stock
-//! librdmacm.
+//! contexts share. It also shows the device in `/sys` and `/dev`, and serves the nodes under the stock
+//! librdmacm and libibumad.
 //!
 //! # Safety
 //! Callers are C programs, bound by the manual pages of libibverbs. An argument that those require
@@ -28,11 +28,13 @@ mod loader;
 mod logger;
 mod memory;
 mod notices;
+mod port_events;
 mod qp;
 mod query;
 mod rdma_cm;
 mod shield;
 mod srq;
+mod umad;
 mod unsupported;
 
 /// The environment variable that names the directory of the subnet's sockets.

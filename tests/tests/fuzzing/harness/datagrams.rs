@@ -71,7 +71,7 @@ fn ask(guest: &Guest, request: &[u8; 256], input: &mut Input) -> Option<[u8; 256
 fn request(scene: &Scene, side: usize, input: &mut Input) -> [u8; 256] {
     let (own_gid, mut mad) = (scene.gids[side][0], [0; 256]);
     let method = input.pick(&[0x01, 0x02, 0x02, 0x12, 0x15]);
-    let attribute = input.pick(&[0x38, 0x38, 0x35, 0x01]);
+    let attribute = input.pick(&[0x38, 0x38, 0x38, 0x35, 0x01, 0x11, 0x12, 0x20]);
     mad[..4].copy_from_slice(&[1, 3, 2, method]);
     (mad[15], mad[17]) = (input.byte(), attribute);
     let record = &mut mad[RECORD..];

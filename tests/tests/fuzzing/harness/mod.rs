@@ -17,6 +17,7 @@ mod roce;
 mod scene;
 mod scripts;
 mod snapshots;
+mod subnet_management;
 mod work;
 
 pub use datagrams::datagrams;
@@ -26,6 +27,7 @@ pub use messages::messages;
 pub use packets::packets;
 pub use recordings::recordings;
 pub use roce::roce;
+pub use subnet_management::subnet_management;
 pub use scripts::scripts;
 pub use snapshots::snapshots;
 pub use work::entries;

@@ -7,7 +7,7 @@ use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use ehca_driver::mmio::query::{HcaBlock, PortBlock};
-use ehca_sysfs::{CM_NODE, LiveAttribute, VERBS_NODE, could_be_live, live_attributes};
+use ehca_sysfs::{CM_NODE, LiveAttribute, MANAGEMENT_NODES, VERBS_NODE, could_be_live, live_attributes};
 use libc::{AT_FDCWD, FILE, O_ACCMODE, O_CLOEXEC, O_CREAT, O_PATH, O_RDONLY, O_RDWR, mode_t};
 use rustix::fs::{AtFlags, FileType, MemfdFlags, memfd_create, statat};
 
@@ -15,6 +15,7 @@ use super::tree::{bytes, in_tree, is_ours, root};
 use super::{Failure, interpose};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result, or_minus_one};
+use crate::umad::{self, Kind};
 
 type Path = *const c_char;
 
@@ -89,6 +90,12 @@ fn open_ours(at: c_int, path: &[u8], flags: c_int) -> Option<c_int> {
     if is_node(CM_NODE) {
         return give(&|| crate::rdma_cm::open(flags));
     }
+    for (port, datagrams, manager) in MANAGEMENT_NODES {
+        let kinds = [(datagrams, Kind::Datagrams), (manager, Kind::Manager)];
+        if let Some((_, kind)) = kinds.into_iter().find(|it| is_node(it.0)) {
+            return give(&|| umad::open(kind, port, flags));
+        }
+    }
     if is_node(VERBS_NODE) {
         let reason = "the device takes no commands of the kernel's, only calls to libibverbs.so.1";
         return refuse(libc::ENODEV, reason);
@@ -129,7 +136,7 @@ fn find_live(at: c_int, path: &[u8]) -> Option<LiveAttribute> {
         false => empty_file(at, path.as_ptr().cast())?,
     };
     live_attributes().find(|attribute| {
-        let mut own = io::Cursor::new([0; 64]);
+        let mut own = io::Cursor::new([0; 96]);
         let length = write!(own, "{attribute}").map_or(0, |()| own.position() as usize);
         let own = &own.get_ref()[..length];
         file_name(own) == file_name(path) && empty_in_tree(own) == Some(found)
@@ -155,5 +162,9 @@ impl ehca_sysfs::Adapter for Adapter {
 
     fn port(&self, port: u8) -> io::Result<Box<PortBlock>> {
         (self.driver.query_port(port).map(Box::new)).map_err(io::Error::other)
+    }
+
+    fn counters(&self, port: u8, attribute: u8) -> io::Result<Vec<u8>> {
+        umad::read_counters(&self.driver, port, attribute).map_err(|error| io::Error::other(error.to_string()))
     }
 }

@@ -1,5 +1,5 @@
 //! The functions of libc that we stand in front of, so that programs find the device in `/sys` and
-//! `/dev`, and can write commands to RDMA CM's node.
+//! `/dev`, and can use the nodes of RDMA CM and `umad`.
 //!
 //! The library is loaded into every child of `ehca exec`, and these run in signal handlers, after
 //! `fork` and inside allocators. So a call that does not concern us takes no lock and allocates

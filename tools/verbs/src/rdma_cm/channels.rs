@@ -14,7 +14,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{RecvFlags, SendFlags};
 
 use super::abi::EventReply;
-use super::descriptors;
+use super::descriptors::CHANNELS;
 use crate::cm::{Event, EventKind};
 use crate::error::{Error, Result};
 
@@ -28,7 +28,7 @@ pub(super) struct Opened<'a> {
 impl Opened<'_> {
     pub(super) fn find(descriptor: c_int) -> Result<Self> {
         let inode =
-            descriptors::inode(descriptor).ok_or(Error::new(libc::EBADF, "it is not a channel"))?;
+            CHANNELS.inode(descriptor).ok_or(Error::new(libc::EBADF, "it is not a channel"))?;
         // SAFETY: it is open, and the program is in a call that uses it.
         let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
         Ok(Self { inode, descriptor })
@@ -60,7 +60,7 @@ struct Account {
     holder: u32,
 }
 
-pub(super) struct Channels {
+pub(crate) struct Channels {
     /// By inode.
     all: BTreeMap<u32, Channel>,
     ids: BTreeMap<u32, Account>,
@@ -80,13 +80,18 @@ impl Channels {
         }
     }
 
+    /// The thread waits on this, so whoever else wants to hear of closed sockets adds them to it.
+    pub(crate) fn share_closings(&self) -> io::Result<OwnedFd> {
+        self.closings.try_clone()
+    }
+
     pub(super) fn open(&mut self, flags: c_int) -> Result<OwnedFd> {
         let (theirs, bell) = UnixStream::pair()?;
         theirs.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
         if flags & libc::O_CLOEXEC == 0 {
             fcntl_setfd(&theirs, FdFlags::empty()).map_err(io::Error::from)?;
         }
-        let inode = descriptors::remember(theirs.as_fd())?;
+        let inode = CHANNELS.remember(theirs.as_fd())?;
         let token = EventData::new_u64(inode.into());
         epoll::add(&self.closings, &bell, token, EventFlags::RDHUP).map_err(io::Error::from)?;
         self.all.insert(

@@ -1,4 +1,4 @@
-//! A UD queue pair with buffers of its own: a QP1, or that of the IPoIB interface.
+//! A UD queue pair with buffers of its own: a QP0, a QP1, or that of the IPoIB interface.
 
 use std::collections::VecDeque;
 
@@ -9,22 +9,22 @@ const MOST_WAITING: usize = 4096;
 /// Each datagram that we send fits in this.
 const SEND_SIZE: usize = 256;
 
-pub(super) struct Outgoing {
-    pub(super) address: Address,
-    pub(super) qp: u32,
-    pub(super) qkey: u32,
-    pub(super) pkey_index: u16,
-    pub(super) bytes: Vec<u8>,
+pub(crate) struct Outgoing {
+    pub(crate) address: Address,
+    pub(crate) qp: u32,
+    pub(crate) qkey: u32,
+    pub(crate) pkey_index: u16,
+    pub(crate) bytes: Vec<u8>,
 }
 
-pub(super) struct Incoming {
-    pub(super) completion: Completion,
-    pub(super) header: [u8; GRH_SPACE],
-    pub(super) bytes: Vec<u8>,
+pub(crate) struct Incoming {
+    pub(crate) completion: Completion,
+    pub(crate) header: [u8; GRH_SPACE],
+    pub(crate) bytes: Vec<u8>,
 }
 
-pub(super) struct DatagramQueue {
-    pub(super) qp: &'static Qp,
+pub(crate) struct DatagramQueue {
+    pub(crate) qp: &'static Qp,
     /// A work request's id is its offset here.
     buffer: Buffer,
     receive_size: usize,
@@ -34,7 +34,7 @@ pub(super) struct DatagramQueue {
 
 impl DatagramQueue {
     /// Fills the receive queue, for datagrams of up to `longest` bytes.
-    pub(super) fn new(qp: &'static Qp, longest: usize) -> Result<Self> {
+    pub(crate) fn new(qp: &'static Qp, longest: usize) -> Result<Self> {
         let (capacity, receive_size) = (qp.capacity(), GRH_SPACE + longest);
         let sends_end = capacity.send_depth as usize * SEND_SIZE;
         let end = sends_end + capacity.receive_depth as usize * receive_size;
@@ -56,7 +56,7 @@ impl DatagramQueue {
         Ok(queue)
     }
 
-    pub(super) fn send(&mut self, datagram: Outgoing) -> Result<()> {
+    pub(crate) fn send(&mut self, datagram: Outgoing) -> Result<()> {
         if self.waiting.len() < MOST_WAITING {
             self.waiting.push_back(datagram);
         }
@@ -78,7 +78,7 @@ impl DatagramQueue {
     }
 
     /// What has arrived. It asks for an event when more does.
-    pub(super) fn receive(&mut self) -> Result<Vec<Incoming>> {
+    pub(crate) fn receive(&mut self) -> Result<Vec<Incoming>> {
         let cq = self.qp.send_cq();
         cq.arm(Notify::Any)?;
         // One queueful at a time, so that a flood cannot keep the lock from the program.

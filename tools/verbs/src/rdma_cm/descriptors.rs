@@ -1,4 +1,4 @@
-//! Tells a channel's descriptor from any other, without a lock, since every `write` asks.
+//! Tells the descriptor of an open node from any other, without a lock, since every `read` and `write` asks.
 
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -8,28 +8,33 @@ use rustix::fs::{FileType, fstat};
 
 use crate::error::{Error, Result};
 
-/// By descriptor, the inode of the channel that last had it, or 0. rsockets has the same limit.
+/// By descriptor, the inode of the socket of ours that last had it, or 0. rsockets has the same limit.
 /// `close` is not intercepted, so an entry may be stale.
-static INODES: [AtomicU32; 1 << 16] = [const { AtomicU32::new(0) }; _];
+pub(crate) struct Descriptors([AtomicU32; 1 << 16]);
 
-/// Gives the inode, by which the channel is known from now on.
-pub(super) fn remember(descriptor: BorrowedFd<'_>) -> Result<u32> {
-    let entry = INODES.get(descriptor.as_raw_fd() as usize);
-    let entry = entry.ok_or(Error::new(
-        libc::EMFILE,
-        "a channel needs a descriptor below 65,536",
-    ))?;
-    let inode = fstat(descriptor).map_err(std::io::Error::from)?.st_ino as u32;
-    entry.store(inode, Ordering::Relaxed);
-    Ok(inode)
-}
+pub(super) static CHANNELS: Descriptors = Descriptors::new();
 
-#[inline]
-pub(super) fn inode(descriptor: c_int) -> Option<u32> {
-    let entry = INODES.get(descriptor as usize)?;
-    match entry.load(Ordering::Relaxed) {
-        0 => None,
-        inode => confirm(descriptor, entry, inode),
+impl Descriptors {
+    pub(crate) const fn new() -> Self {
+        Self([const { AtomicU32::new(0) }; _])
+    }
+
+    /// Gives the inode, by which the socket is known from now on.
+    pub(crate) fn remember(&self, descriptor: BorrowedFd<'_>) -> Result<u32> {
+        let entry = self.0.get(descriptor.as_raw_fd() as usize);
+        let entry = entry.ok_or(Error::new(libc::EMFILE, "the node needs a descriptor below 65,536"))?;
+        let inode = fstat(descriptor).map_err(std::io::Error::from)?.st_ino as u32;
+        entry.store(inode, Ordering::Relaxed);
+        Ok(inode)
+    }
+
+    #[inline]
+    pub(crate) fn inode(&self, descriptor: c_int) -> Option<u32> {
+        let entry = self.0.get(descriptor as usize)?;
+        match entry.load(Ordering::Relaxed) {
+            0 => None,
+            inode => confirm(descriptor, entry, inode),
+        }
     }
 }
 
@@ -48,5 +53,5 @@ fn confirm(descriptor: c_int, entry: &AtomicU32, inode: u32) -> Option<u32> {
 
 #[inline]
 pub(crate) fn is_channel(descriptor: c_int) -> bool {
-    inode(descriptor).is_some()
+    CHANNELS.inode(descriptor).is_some()
 }

@@ -18,10 +18,10 @@ unsafe extern "C-unwind" {
 
 /// On Linux a command is one system call, so programs disconnect from signal handlers. While this
 /// lives, no handler can run and find our lock held.
-struct SignalsBlocked(libc::sigset_t);
+pub(crate) struct SignalsBlocked(libc::sigset_t);
 
 impl SignalsBlocked {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
         // SAFETY: `sigfillset` initialises the one set, and `pthread_sigmask` the other.
         unsafe {
@@ -62,18 +62,21 @@ pub(crate) unsafe fn command(descriptor: c_int, bytes: &[u8]) -> isize {
             done if done == Outcome::Done as c_int => return bytes.len() as isize,
             _ => {}
         }
-        let mut byte = 0_u8;
-        // SAFETY: the buffer holds one byte.
-        match unsafe { recv(descriptor, (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {
-            1.. => {}
-            0 => {
-                return or_minus_one("RDMA CM", || {
-                    Err(Error::new(libc::EIO, "the subnet has gone"))
-                }) as isize;
-            }
-            _ => return -1,
+        if !await_bell(descriptor, "RDMA CM") {
+            return -1;
         }
     }
+}
+
+/// Waits until an open node is readable, or sets `errno`. No caller may hold anything that has a destructor.
+pub(crate) fn await_bell(descriptor: c_int, name: &str) -> bool {
+    let mut byte = 0_u8;
+    // SAFETY: the buffer holds one byte.
+    let length = unsafe { recv(descriptor, (&raw mut byte).cast(), 1, libc::MSG_PEEK) };
+    if length == 0 {
+        or_minus_one(name, || Err(Error::new(libc::EIO, "the subnet has gone")));
+    }
+    length > 0
 }
 
 /// # Safety

@@ -19,7 +19,7 @@ const IPOIB_DEPTH: u32 = 31;
 const ROCE_PORT: u16 = 4791;
 const MULTICAST_QP: u32 = 0xff_ffff;
 
-pub(super) struct Link {
+pub(crate) struct Link {
     adapter: &'static Adapter,
     /// For each port, with what it last said of itself.
     qp1s: Vec<(DatagramQueue, Port)>,
@@ -55,14 +55,20 @@ impl Link {
         })
     }
 
-    /// Gives the manager what has arrived.
-    pub(super) fn feed(&mut self, manager: &mut Manager) -> ehca_driver::Result<()> {
+    /// Gives the manager what has arrived, unless `divert` takes it.
+    pub(super) fn feed(
+        &mut self,
+        manager: &mut Manager,
+        mut divert: impl FnMut(u8, &Incoming) -> bool,
+    ) -> ehca_driver::Result<()> {
         for port in 1..=self.qp1s.len() {
+            let mut arrived = self.qp1s[port - 1].0.receive()?;
+            arrived.retain(|incoming| !divert(port as u8, incoming));
             for Incoming {
                 completion,
                 header,
                 bytes,
-            } in self.qp1s[port - 1].0.receive()?
+            } in arrived
             {
                 let from = Route {
                     port: port as u8,
@@ -82,6 +88,10 @@ impl Link {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn send_on_qp1(&mut self, port: u8, datagram: Outgoing) -> ehca_driver::Result<()> {
+        self.qp1s[usize::from(port - 1)].0.send(datagram)
     }
 
     fn qp1(&mut self, port: u8) -> cm::Result<&mut (DatagramQueue, Port)> {

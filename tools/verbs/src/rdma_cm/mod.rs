@@ -14,6 +14,8 @@ mod link;
 mod replies;
 mod service;
 
-pub(crate) use descriptors::is_channel;
-pub(crate) use entry::{command, open};
-pub(crate) use service::Slot;
+pub(crate) use datagrams::{DatagramQueue, Incoming, Outgoing};
+pub(crate) use descriptors::{Descriptors, is_channel};
+pub(crate) use entry::{SignalsBlocked, await_bell, command, open};
+pub(crate) use link::Link;
+pub(crate) use service::{Slot, with as with_service};

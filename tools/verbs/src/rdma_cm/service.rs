@@ -1,4 +1,4 @@
-//! The process's connection manager, and the thread that drives it.
+//! The process's connection manager, and the thread that drives it and the `umad` nodes.
 
 use std::io;
 use std::net::IpAddr;
@@ -15,8 +15,9 @@ use crate::adapter::{Adapter, spawn_without_signals};
 use crate::cm::{Host, Manager};
 use crate::error::{Error, Result};
 use crate::lock;
+use crate::umad::Nodes;
 
-/// An adapter's place for its service, which starts when the program first opens a channel.
+/// An adapter's place for its service, which starts when the program first opens a node.
 #[derive(Default)]
 pub(crate) struct Slot {
     service: Mutex<Option<Box<Service>>>,
@@ -26,10 +27,11 @@ pub(crate) struct Slot {
     watched: Mutex<Vec<u32>>,
 }
 
-pub(super) struct Service {
+pub(crate) struct Service {
     pub(super) manager: Manager,
-    pub(super) link: Link,
-    pub(super) channels: Channels,
+    pub(crate) link: Link,
+    pub(crate) channels: Channels,
+    pub(crate) umad: Option<Nodes>,
     /// When the thread will wake by itself.
     asleep_until: Option<Duration>,
 }
@@ -51,14 +53,14 @@ impl Slot {
         }
     }
 
-    pub(super) fn watch(&self, cq: &Cq) {
+    pub(crate) fn watch(&self, cq: &Cq) {
         lock(&self.watched).push(cq.id());
         self.wake();
     }
 }
 
 /// Runs `action` on the adapter's service, and then delivers the events that it has caused.
-pub(super) fn with<T>(
+pub(crate) fn with<T>(
     adapter: &'static Adapter,
     action: impl FnOnce(&mut Service) -> Result<T>,
 ) -> Result<T> {
@@ -69,7 +71,7 @@ pub(super) fn with<T>(
     };
     let outcome = action(service);
     service.deliver_events();
-    let deadline = service.manager.next_deadline();
+    let deadline = service.next_deadline();
     if deadline.is_some_and(|due| service.asleep_until.is_none_or(|until| due < until)) {
         service.asleep_until = deadline;
         adapter.cm.wake();
@@ -101,6 +103,7 @@ fn start(adapter: &'static Adapter) -> Result<Box<Service>> {
         manager,
         link,
         channels,
+        umad: None,
         asleep_until: None,
     }))
 }
@@ -116,6 +119,7 @@ fn run(adapter: &'static Adapter, alarm: &OwnedFd, closings: &OwnedFd) {
             };
             if let Err(error) = adapter.require_alive().and_then(|()| service.take_turn()) {
                 error.report("RDMA CM");
+                service.umad.iter().for_each(Nodes::end);
                 return service.channels.end();
             }
             service
@@ -137,11 +141,19 @@ impl Service {
     /// Datagrams come before timers, so that a process which was stopped does not time out needlessly.
     fn take_turn(&mut self) -> Result<()> {
         self.close_channels();
-        self.link.feed(&mut self.manager)?;
+        let (now, umad) = (self.link.now(), &mut self.umad);
+        let divert = |port, incoming: &_| umad.as_mut().is_some_and(|it| it.offer(now, port, incoming));
+        self.link.feed(&mut self.manager, divert)?;
+        umad.iter_mut().try_for_each(|it| it.take_turn(&mut self.link))?;
         self.manager.expire(&mut self.link);
         self.deliver_events();
-        self.asleep_until = self.manager.next_deadline();
+        self.asleep_until = self.next_deadline();
         Ok(())
+    }
+
+    fn next_deadline(&self) -> Option<Duration> {
+        let of_umad = self.umad.as_ref().and_then(Nodes::next_deadline);
+        self.manager.next_deadline().into_iter().chain(of_umad).min()
     }
 
     /// Destroys the ids of the channels that the program has closed.

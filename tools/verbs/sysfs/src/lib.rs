@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 #![doc(hidden)]
 
+mod counters;
 mod live;
 
 use std::fs::{self, Permissions};
@@ -35,6 +36,11 @@ pub const VERBS_PATH: &str = "/sys/class/infiniband_verbs/uverbs0";
 pub const VERBS_NODE: &str = "/dev/infiniband/uverbs0";
 /// The node that librdmacm opens.
 pub const CM_NODE: &str = "/dev/infiniband/rdma_cm";
+/// For each port, the nodes that libibumad opens: that for datagrams, and that of a subnet manager.
+pub const MANAGEMENT_NODES: [(u8, &str, &str); 2] = [
+    (1, "/dev/infiniband/umad0", "/dev/infiniband/issm0"),
+    (2, "/dev/infiniband/umad1", "/dev/infiniband/issm1"),
+];
 /// The version of the PCI function's firmware interface, as the guest driver prints it.
 pub const FIRMWARE_VERSION: &str = "1.0.0";
 
@@ -84,8 +90,18 @@ fn constant_attributes(interface: Option<&str>) -> Vec<(String, String)> {
             add(port, "link_layer", "InfiniBand");
             add(port, "gid_attrs/types/0", "IB/RoCE v1");
         }
+        all.push(("/sys/class/infiniband_mad/abi_version".into(), "5".into()));
+        for (port, node) in management_nodes() {
+            let directory = node.replace("/dev/infiniband", "/sys/class/infiniband_mad");
+            all.push((format!("{directory}/ibdev"), "ehca0".into()));
+            all.push((format!("{directory}/port"), port.to_string()));
+        }
     }
     all
+}
+
+fn management_nodes() -> impl Iterator<Item = (u8, &'static str)> {
+    (MANAGEMENT_NODES.into_iter()).flat_map(|(port, datagrams, manager)| [(port, datagrams), (port, manager)])
 }
 
 /// Makes the tree under `root`. It holds no secret, so a program can read it whichever user it becomes.
@@ -104,6 +120,9 @@ pub fn create(root: &Path, interface: Option<&str>) -> io::Result<()> {
         let path = place(&path)?;
         fs::write(&path, text)?;
         fs::set_permissions(path, Permissions::from_mode(0o444))?;
+    }
+    for (_, node) in management_nodes().filter(|_| interface.is_none()) {
+        symlink("/dev/null", place(node)?)?;
     }
     let device = |name: &str| format!("{DEVICE_PATH}/device/{name}");
     let interface = interface.unwrap_or("lo");

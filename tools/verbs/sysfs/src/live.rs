@@ -4,6 +4,7 @@ use std::{fmt, io};
 
 use ehca_mmio::query::{HcaBlock, PortBlock};
 
+use crate::counters::{COUNTERS, Counter};
 use crate::{DEVICE_PATH, PORTS};
 
 const PKEYS: u8 = 16;
@@ -15,6 +16,8 @@ pub trait Adapter {
     fn describe(&self) -> io::Result<&HcaBlock>;
     /// The result of `H_QUERY_PORT`.
     fn port(&self, port: u8) -> io::Result<Box<PortBlock>>;
+    /// The data of an attribute of a port's performance agent.
+    fn counters(&self, port: u8, attribute: u8) -> io::Result<Vec<u8>>;
 }
 
 type Format<Block> = fn(&Block) -> String;
@@ -61,13 +64,16 @@ enum Source {
     Device(&'static str, Format<HcaBlock>),
     Port(u8, &'static str, Format<PortBlock>),
     Pkey(u8, u8),
+    Counter(u8, &'static Counter),
 }
 
 /// All of them.
 pub fn live_attributes() -> impl Iterator<Item = LiveAttribute> {
     let of_port = |port| {
         let named = OF_PORT.map(|(name, format)| Source::Port(port, name, format));
-        (named.into_iter()).chain((0..PKEYS).map(move |index| Source::Pkey(port, index)))
+        (named.into_iter())
+.chain((0..PKEYS).map(move |index| Source::Pkey(port, index)))
+.chain(COUNTERS.iter().map(move |counter| Source::Counter(port, counter)))
     };
     let of_device = OF_DEVICE.map(|(name, format)| Source::Device(name, format));
     (of_device
@@ -78,7 +84,7 @@ pub fn live_attributes() -> impl Iterator<Item = LiveAttribute> {
 
 /// Whether some live attribute might have this file name. It is quick, and allocates nothing.
 pub fn could_be_live(name: &[u8]) -> bool {
-    let mut known = (OF_DEVICE.iter().map(|it| it.0)).chain(OF_PORT.iter().map(|it| it.0));
+    let mut known = (OF_DEVICE.iter().map(|it| it.0)).chain(OF_PORT.iter().map(|it| it.0)).chain(COUNTERS.iter().map(|it| it.0));
     matches!(name, [b'0'..=b'9'] | [b'1', b'0'..=b'5']) || known.any(|it| it.as_bytes() == name)
 }
 
@@ -89,16 +95,18 @@ impl fmt::Display for LiveAttribute {
             Source::Device(name, _) => write!(f, "{DEVICE_PATH}/{name}"),
             Source::Port(port, name, _) => write!(f, "{DEVICE_PATH}/ports/{port}/{name}"),
             Source::Pkey(port, index) => write!(f, "{DEVICE_PATH}/ports/{port}/pkeys/{index}"),
+            Source::Counter(port, (name, ..)) => write!(f, "{DEVICE_PATH}/ports/{port}/counters/{name}"),
         }
     }
 }
 
 impl LiveAttribute {
-    /// An Ethernet adapter has one port with two GIDs, and any other has two ports with one each.
+    /// An Ethernet adapter has one port with two GIDs, and no counters. Any other has two ports with one GID each.
     pub(crate) fn exists(&self, is_ethernet: bool) -> bool {
         match self.0 {
             Source::Port(2, ..) | Source::Pkey(2, _) if is_ethernet => false,
             Source::Port(_, SECOND_GID, _) => is_ethernet,
+            Source::Counter(..) => !is_ethernet,
             Source::Device(..) | Source::Port(..) | Source::Pkey(..) => true,
         }
     }
@@ -108,6 +116,11 @@ impl LiveAttribute {
         let text = match self.0 {
             Source::Device(_, format) => format(adapter.describe()?),
             Source::Port(port, _, format) => format(&*adapter.port(port)?),
+            Source::Counter(port, &(_, attribute, offset, size)) => {
+                let data = adapter.counters(port, attribute)?;
+                let bytes = data.iter().skip(offset).take(size);
+                bytes.fold(0, |value, &byte| value << 8 | u64::from(byte)).to_string()
+            }
             Source::Pkey(port, index) => {
                 format!(
                     "{:#06x}",

@@ -1,10 +1,8 @@
 //! Management datagrams: between QP1s, and to the subnet administrator.
 
-#[path = "transport/support.rs"]
-mod support;
-
 use ehca_driver::*;
-use support::*;
+
+use crate::support::*;
 
 const MANAGER_LID: u16 = 1;
 const MAD_SIZE: usize = 256;
@@ -139,11 +137,51 @@ fn the_broadcast_group_can_be_joined_used_and_left() -> Result<()> {
 fn other_requests_are_unsupported_and_junk_gets_no_reply() -> Result<()> {
     let Bench { a, .. } = Bench::new()?;
     let agent = Agent::on(&a.context)?;
-    let node_record = request(0x01, 0x11, 0, &[]);
-    assert_eq!(agent.ask(&node_record)?[3..6], [0x81, 0, 0x0c]);
-    for junk in [&node_record[..20], &request(0x81, 0x35, 0, &[])] {
+    let service_record = request(0x01, 0x31, 0, &[]);
+    assert_eq!(agent.ask(&service_record)?[3..6], [0x81, 0, 0x0c]);
+    for junk in [&service_record[..20], &request(0x81, 0x35, 0, &[])] {
         agent.send(MANAGER_LID, junk, 0)?;
         assert_eq!(agent.receive()?, None);
     }
+    Ok(())
+}
+
+#[test]
+fn a_node_record_is_found_by_any_member() -> Result<()> {
+    let Bench { a, b, .. } = Bench::new()?;
+    let (agent, guid) = (Agent::on(&a.context)?, &b.context.gid(2, 0)?[8..]);
+    let reply = agent.ask(&request(0x01, 0x11, 1 << 8, &[&[0; 24], guid]))?;
+    assert_eq!(reply[3..6], [0x81, 0, 0]);
+    assert_eq!(reply[RECORD..][..2], b.context.lid(2)?.to_be_bytes());
+    assert_eq!(agent.ask(&request(0x01, 0x11, 0, &[]))?[4..6], [4, 0]);
+    assert_eq!(agent.ask(&request(0x01, 0x11, 1, &[&[9, 9]]))?[4..6], [3, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_long_table_follows_its_acknowledgements_across_a_restore() -> Result<()> {
+    let Bench { subnet, a, .. } = Bench::new()?;
+    let (agent, query) = (Agent::on(&a.context)?, request(0x12, 0x11, 0, &[]));
+    let acknowledge = |received, window| {
+        let mut mad = query.clone();
+        mad[24..36].copy_from_slice(&[1, 2, 1, 0, 0, 0, 0, received, 0, 0, 0, window]);
+        agent.send(MANAGER_LID, &mad, 0)
+    };
+    // The switch and four ports have a record of 112 bytes each, and each segment repeats 20 bytes of header.
+    let first = agent.ask(&query)?;
+    assert_eq!(first[24..36], [1, 1, 0xfb, 0, 0, 0, 0, 1, 0, 0, 2, 108]);
+    assert_eq!(agent.receive()?, None);
+    subnet.restore(&subnet.save().unwrap()).unwrap();
+
+    acknowledge(1, 2)?;
+    acknowledge(1, 2)?;
+    let second = agent.receive()?.unwrap().1;
+    assert_eq!(agent.receive()?, None);
+    acknowledge(2, 66)?;
+    let third = agent.receive()?.unwrap().1;
+    assert_eq!(third[24..36], [1, 1, 0xfd, 0, 0, 0, 0, 3, 0, 0, 0, 180]);
+    let table = [first, second, third].map(|segment| segment[RECORD..].to_vec()).concat();
+    let lids: Vec<_> = table.chunks_exact(112).map(|record| record[1]).collect();
+    assert_eq!(lids, [1, 2, 3, 4, 5]);
     Ok(())
 }
