@@ -13,8 +13,8 @@ fi
 
 cargo test --workspace --lib -- --ignored abi::layout_test
 
-# The guests have a check of their own, and `current` needs programs that Debian does not have.
-skips=(--skip guest:: --skip current::)
+# The guests and the subnet have checks of their own, and `current` needs programs that Debian does not have.
+skips=(--skip guest:: --skip diagnostics:: --skip opensm:: --skip current::)
 as_tested=(setpriv --reuid 65534 --regid 65534 --clear-groups)
 if ((EUID != 0)); then
     echo "Skipping the tests that need root."

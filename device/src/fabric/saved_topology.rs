@@ -33,6 +33,7 @@ impl Unit {
     fn save(&self) -> format::Unit {
         let Self {
             info,
+            has_unseen_change,
             pkeys,
             linear,
             multicast,
@@ -58,6 +59,7 @@ impl Unit {
         };
         format::Unit {
             info: info.as_bytes().to_vec().into(),
+            has_unseen_change: *has_unseen_change,
             pkeys: *pkeys,
             linear: linear.clone().into(),
             multicast: (multicast
@@ -86,6 +88,7 @@ impl Unit {
         };
         Ok(Self {
             info,
+            has_unseen_change: saved.has_unseen_change,
             pkeys: saved.pkeys,
             linear: saved.linear.to_vec(),
             multicast: (saved

@@ -107,6 +107,8 @@ pub(super) struct SwitchPort {
 #[derive(Clone)]
 pub(super) struct Unit {
     pub(super) info: SwitchInfo,
+    /// A link has changed since anybody last read `info`.
+    pub(super) has_unseen_change: bool,
     pub(super) pkeys: [u16; PKEYS],
     /// The port for each LID.
     pub(super) linear: Vec<u8>,
@@ -120,6 +122,7 @@ impl Default for Unit {
     fn default() -> Self {
         Self {
             info: SwitchInfo::default(),
+            has_unseen_change: false,
             pkeys: std::array::from_fn(|index| if index == 0 { 0xffff } else { 0 }),
             linear: Vec::new(),
             multicast: BTreeMap::new(),

@@ -32,6 +32,7 @@ pub(crate) struct Topology {
 pub(crate) struct Unit {
     /// A SwitchInfo.
     pub(crate) info: ByteBuf,
+    pub(crate) has_unseen_change: bool,
     pub(crate) pkeys: [u16; 16],
     pub(crate) linear: ByteBuf,
     /// Each with its MLID and position.

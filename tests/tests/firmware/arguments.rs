@@ -29,7 +29,7 @@ fn each_wrong_argument_is_refused_and_the_connection_carries_on() {
     let cases: &[(Op, &[u64], Code, &str)] = &[
         (Op(0x999), &[], Code::H_FUNCTION, "no such hypercall"),
         (Op(0x180_u64.swap_bytes()), &[], Code::H_FUNCTION, "little-endian"),
-        (Op::H_DEFINE_AQP0, &[qp, 1], Code::H_FUNCTION, "never makes"),
+        (Op::H_RESIZE_MR, &[qp, 1], Code::H_FUNCTION, "never makes"),
         (Op::H_QUERY_HCA, &[at + 8], Code::H_PARAMETER, "not aligned"),
         (Op::H_QUERY_HCA, &[UNMAPPED], Code::H_PARAMETER, "not mapped"),
         (Op::H_QUERY_HCA, &[!0xfff], Code::H_PARAMETER, "not mapped"),

@@ -137,7 +137,9 @@ impl Sandbox {
     #[track_caller]
     pub(crate) fn script(&self, script: &str) -> String {
         let script = format!("PATH=$PATH:/usr/sbin; {script}");
-        let (status, output) = self.ehca(&["exec", "--dir", "subnet", "--", "sh", "-ec", &script]).finish();
+        let (status, output) = self
+            .ehca(&["exec", "--dir", "subnet", "--", "sh", "-ec", &script])
+            .finish();
         assert!(status.success(), "{script}: {status}\n{output}");
         output
     }

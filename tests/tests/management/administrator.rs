@@ -154,13 +154,18 @@ fn a_node_record_is_found_by_any_member() -> Result<()> {
     assert_eq!(reply[3..6], [0x81, 0, 0]);
     assert_eq!(reply[RECORD..][..2], b.context.lid(2)?.to_be_bytes());
     assert_eq!(agent.ask(&request(0x01, 0x11, 0, &[]))?[4..6], [4, 0]);
-    assert_eq!(agent.ask(&request(0x01, 0x11, 1, &[&[9, 9]]))?[4..6], [3, 0]);
+    assert_eq!(
+        agent.ask(&request(0x01, 0x11, 1, &[&[9, 9]]))?[4..6],
+        [3, 0]
+    );
     Ok(())
 }
 
 #[test]
 fn a_long_table_follows_its_acknowledgements_across_a_restore() -> Result<()> {
-    let Bench { subnet, a, .. } = Bench::new()?;
+    let Bench {
+        subnet, a, b: _b, ..
+    } = Bench::new()?;
     let (agent, query) = (Agent::on(&a.context)?, request(0x12, 0x11, 0, &[]));
     let acknowledge = |received, window| {
         let mut mad = query.clone();
@@ -180,7 +185,9 @@ fn a_long_table_follows_its_acknowledgements_across_a_restore() -> Result<()> {
     acknowledge(2, 66)?;
     let third = agent.receive()?.unwrap().1;
     assert_eq!(third[24..36], [1, 1, 0xfd, 0, 0, 0, 0, 3, 0, 0, 0, 180]);
-    let table = [first, second, third].map(|segment| segment[RECORD..].to_vec()).concat();
+    let table = [first, second, third]
+        .map(|segment| segment[RECORD..].to_vec())
+        .concat();
     let lids: Vec<_> = table.chunks_exact(112).map(|record| record[1]).collect();
     assert_eq!(lids, [1, 2, 3, 4, 5]);
     Ok(())

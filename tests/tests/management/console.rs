@@ -40,7 +40,9 @@ pub(crate) fn directed(mut mad: Mad, route: &[u8]) -> Mad {
 
 /// A reply's attribute, or its status.
 pub(crate) fn outcome(reply: Mad) -> Result<[u8; 64], u8> {
-    (reply[5] == 0).then(|| reply[64..128].try_into().unwrap()).ok_or(reply[5])
+    (reply[5] == 0)
+        .then(|| reply[64..128].try_into().unwrap())
+        .ok_or(reply[5])
 }
 
 pub(crate) struct Console {
@@ -52,10 +54,17 @@ pub(crate) struct Console {
 impl Console {
     pub(crate) fn on(context: &Context) -> Self {
         let cq = context.create_cq(256).unwrap();
-        let options = QpOptions::default().transport(Transport::Ud).receive_depth(RECEIVES as u32);
+        let options = QpOptions::default()
+            .transport(Transport::Ud)
+            .receive_depth(RECEIVES as u32);
         let qp0 = context.create_pd().create_qp(&cq, &cq, &options).unwrap();
-        let buffers = [&qp0, context.qp1(1).unwrap()].map(|qp| qp.pd().allocate(SLOT * (RECEIVES + 1)).unwrap());
-        let console = Self { context: context.clone(), qp0, buffers };
+        let buffers = [&qp0, context.qp1(1).unwrap()]
+            .map(|qp| qp.pd().allocate(SLOT * (RECEIVES + 1)).unwrap());
+        let console = Self {
+            context: context.clone(),
+            qp0,
+            buffers,
+        };
         console.call(Opcode::H_DEFINE_AQP0, console.qp0.handle(), 1);
         console.qp0.start_datagrams(&Connection::default()).unwrap();
         for slot in 1..=RECEIVES {
@@ -72,7 +81,11 @@ impl Console {
     }
 
     fn qp(&self, number: usize) -> &Qp {
-        if number == 0 { &self.qp0 } else { self.context.qp1(1).unwrap() }
+        if number == 0 {
+            &self.qp0
+        } else {
+            self.context.qp1(1).unwrap()
+        }
     }
 
     fn post_receive(&self, number: usize, start: usize) {
@@ -90,15 +103,23 @@ impl Console {
             self.post_receive(number, start);
             mad.try_into().unwrap()
         };
-        completions.filter(Completion::is_receive).map(read).collect()
+        completions
+            .filter(Completion::is_receive)
+            .map(read)
+            .collect()
     }
 
     /// Sends from QP0 or QP1 to its like, and gives all that has arrived then.
     pub(crate) fn send(&self, number: usize, lid: u16, mad: &[u8]) -> Vec<Mad> {
         let address = self.context.create_address(1, &Path::to(lid)).unwrap();
         self.buffers[number].write(0, mad);
-        let (data, qkey) = (self.buffers[number].sge(..mad.len()), QP1_QKEY * number as u32);
-        self.qp(number).post(Work::datagram(data, &address, number as u32, qkey)).unwrap();
+        let (data, qkey) = (
+            self.buffers[number].sge(..mad.len()),
+            QP1_QKEY * number as u32,
+        );
+        self.qp(number)
+            .post(Work::datagram(data, &address, number as u32, qkey))
+            .unwrap();
         self.arrivals(number)
     }
 
@@ -106,7 +127,10 @@ impl Console {
     pub(crate) fn process(&self, mad: Mad) -> (u64, Mad) {
         let block = self.context.allocate_dma(4096).unwrap();
         block.write(0, &mad);
-        (self.call(Opcode::H_PROCESS_MAD, 1, block.address(0)), block.get(0))
+        (
+            self.call(Opcode::H_PROCESS_MAD, 1, block.address(0)),
+            block.get(0),
+        )
     }
 
     /// Asks the node at the end of a route. Traps are ignored.
@@ -115,13 +139,22 @@ impl Console {
         let mad = directed(request, route);
         outcome(match route {
             [] => self.process(mad).1,
-            _ => *self.send(0, PERMISSIVE, &mad).iter().find(|it| it[3] == 0x81).expect("a reply"),
+            _ => *self
+                .send(0, PERMISSIVE, &mad)
+                .iter()
+                .find(|it| it[3] == 0x81)
+                .expect("a reply"),
         })
     }
 
     /// Changes a PortInfo as a manager does, which names no state unless it wants another.
     #[track_caller]
-    pub(crate) fn change_port(&self, route: &[u8], port: u8, change: impl FnOnce(&mut [u8; 64])) -> Result<[u8; 64], u8> {
+    pub(crate) fn change_port(
+        &self,
+        route: &[u8],
+        port: u8,
+        change: impl FnOnce(&mut [u8; 64]),
+    ) -> Result<[u8; 64], u8> {
         let mut info = self.ask(route, request(GET, PORT_INFO, port.into(), &[]))?;
         (info[32], info[33]) = (0, 0);
         change(&mut info);
@@ -130,16 +163,24 @@ impl Console {
 
     /// Sets up the first ports of adapters 0 and 1 from adapter 0, with LIDs 10 and 20. The switch gets 30.
     pub(crate) fn bring_up(&self) {
+        self.ask(&[1], request(GET, SWITCH_INFO, 0, &[])).unwrap();
         let mut table = [0xff; 64];
         (table[10], table[20], table[30]) = (1, 3, 0);
-        self.ask(&[1], request(SET, LINEAR_TABLE, 0, &table)).unwrap();
-        self.ask(&[1], request(SET, SWITCH_INFO, 0, &[0, 0, 0, 0, 0, 0, 0, 30, 0, 0, 0, 4])).unwrap();
+        self.ask(&[1], request(SET, LINEAR_TABLE, 0, &table))
+            .unwrap();
+        self.ask(
+            &[1],
+            request(SET, SWITCH_INFO, 0, &[0, 0, 0, 0, 0, 0, 0, 30, 0, 0, 0, 4]),
+        )
+        .unwrap();
         for (route, lid) in [(&[][..], 10), (&[1, 3], 20), (&[1], 30)] {
-            self.change_port(route, 0, |info| (info[17], info[19]) = (lid, 10)).unwrap();
+            self.change_port(route, 0, |info| (info[17], info[19]) = (lid, 10))
+                .unwrap();
         }
         for state in [3, 4] {
             for (route, port) in [(&[][..], 1), (&[1, 3], 1), (&[1], 1), (&[1], 3)] {
-                self.change_port(route, port, |info| info[32] = state).unwrap();
+                self.change_port(route, port, |info| info[32] = state)
+                    .unwrap();
             }
         }
     }

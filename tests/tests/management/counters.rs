@@ -34,13 +34,27 @@ fn captured(file: &[u8], lid: u16) -> [u64; 4] {
 fn do_everything(a: &Side, b: &Side) -> Result<()> {
     let (transport, remote) = (a.qp.transport(), b.buffer.remote(0));
     for length in [0, 1, 6, 4096, 4097, 20_000] {
-        let data = || a.buffer.sge(..if transport == Transport::Ud { length.min(4096) } else { length });
+        let data = || {
+            a.buffer.sge(
+                ..if transport == Transport::Ud {
+                    length.min(4096)
+                } else {
+                    length
+                },
+            )
+        };
         let mut works = vec![a.send(data()), a.send(data()).immediate(1)];
         if transport != Transport::Ud {
-            works.extend([Work::write(data(), remote), Work::write(data(), remote).immediate(1)]);
+            works.extend([
+                Work::write(data(), remote),
+                Work::write(data(), remote).immediate(1),
+            ]);
         }
         if transport == Transport::Rc {
-            works.extend([Work::read(data(), remote), Work::fetch_add(a.buffer.sge(..8), remote, 1)]);
+            works.extend([
+                Work::read(data(), remote),
+                Work::fetch_add(a.buffer.sge(..8), remote, 1),
+            ]);
         }
         (0..3).try_for_each(|id| b.qp.post_receive(id, &[b.buffer.sge(..)]))?;
         works.into_iter().try_for_each(|work| a.qp.post(work))?;
@@ -60,7 +74,12 @@ fn the_counts_are_those_of_a_capture_with_or_without_one() -> Result<()> {
             do_everything(&watched.a, &watched.b)?;
             do_everything(&plain.a, &plain.b)?;
             let file = tap.file(&watched.subnet);
-            for (side, lid) in [(&watched.a, 2), (&watched.b, 4), (&plain.a, 2), (&plain.b, 4)] {
+            for (side, lid) in [
+                (&watched.a, 2),
+                (&watched.b, 4),
+                (&plain.a, 2),
+                (&plain.b, 4),
+            ] {
                 let counted = traffic(&Console::on(&side.context), OWN, 1);
                 assert_eq!(counted, captured(&file, lid), "{transport:?}, LID {lid}");
             }
@@ -72,19 +91,33 @@ fn the_counts_are_those_of_a_capture_with_or_without_one() -> Result<()> {
 #[test]
 fn each_switch_on_the_way_counts_the_same_traffic() -> Result<()> {
     let subnet = Subnet::new();
-    let (near, console) = (Context::attach(&subnet)?, Console::on(&Context::attach(&subnet)?));
-    let _others: Vec<_> = (2..64).map(|_| subnet.attach(Memory::new(), |_: u16| {})).collect();
+    let (near, console) = (
+        Context::attach(&subnet)?,
+        Console::on(&Context::attach(&subnet)?),
+    );
+    let _others: Vec<_> = (2..64)
+        .map(|_| subnet.attach(Memory::new(), |_: u16| {}))
+        .collect();
     let (a, b) = Bench::builder().pair(&near, &Context::attach(&subnet)?)?;
     do_everything(&a, &b)?;
     let [words_out, words_in, packets_out, packets_in] = traffic(&Console::on(&near), OWN, 1);
     assert!(words_out > words_in && packets_in > 0);
     let backwards = [words_in, words_out, packets_in, packets_out];
     assert_eq!(traffic(&console, 1, 1), backwards);
-    assert_eq!(traffic(&console, 1, 129), [words_out, words_in, packets_out, packets_in]);
+    assert_eq!(
+        traffic(&console, 1, 129),
+        [words_out, words_in, packets_out, packets_in]
+    );
     // The question crosses the first link between switches, but not the second.
-    assert_eq!(traffic(&console, 517, 2), [words_out, words_in, packets_out, packets_in]);
+    assert_eq!(
+        traffic(&console, 517, 2),
+        [words_out, words_in, packets_out, packets_in]
+    );
     drop(b);
-    assert_eq!(traffic(&console, 514, 1), [words_out, words_in, packets_out, packets_in]);
+    assert_eq!(
+        traffic(&console, 514, 1),
+        [words_out, words_in, packets_out, packets_in]
+    );
     Ok(())
 }
 

@@ -24,8 +24,16 @@ fn brought_up(subnet: &Subnet) -> Result<(Console, Side, Side)> {
     assert_eq!((state(&second), second.lid(1)?), (PortState::INIT, 0));
     let console = Console::on(&first);
     console.bring_up();
-    assert_eq!(events(&second), [Event::PortChanged { port: 1 }, Event::PortActive { port: 1 }]);
-    let (a, b) = Bench::builder().transport(Transport::Ud).pair(&first, &second)?;
+    assert_eq!(
+        events(&second),
+        [
+            Event::PortChanged { port: 1 },
+            Event::PortActive { port: 1 }
+        ]
+    );
+    let (a, b) = Bench::builder()
+        .transport(Transport::Ud)
+        .pair(&first, &second)?;
     Ok((console, a, b))
 }
 
@@ -44,13 +52,22 @@ fn passes(a: &Side, b: &Side) -> bool {
 fn packets_follow_the_linear_table() -> Result<()> {
     let (console, a, b) = brought_up(&external())?;
     assert_eq!(exchange(&a, &b).source_lid, 10);
-    let mut table = console.ask(&[1], request(GET, LINEAR_TABLE, 0, &[])).unwrap();
+    let mut table = console
+        .ask(&[1], request(GET, LINEAR_TABLE, 0, &[]))
+        .unwrap();
     for port in [0xff, 0, 1, 4, 129, 200, 3] {
         table[20] = port;
-        console.ask(&[1], request(SET, LINEAR_TABLE, 0, &table)).unwrap();
+        console
+            .ask(&[1], request(SET, LINEAR_TABLE, 0, &table))
+            .unwrap();
         assert_eq!(passes(&a, &b), port == 3, "port {port}");
     }
-    console.ask(&[1], request(SET, SWITCH_INFO, 0, &[0, 0, 0, 0, 0, 0, 0, 19])).unwrap();
+    console
+        .ask(
+            &[1],
+            request(SET, SWITCH_INFO, 0, &[0, 0, 0, 0, 0, 0, 0, 19]),
+        )
+        .unwrap();
     assert!(!passes(&a, &b));
     Ok(())
 }
@@ -58,10 +75,14 @@ fn packets_follow_the_linear_table() -> Result<()> {
 #[test]
 fn multicast_follows_its_table() -> Result<()> {
     let (console, a, b) = brought_up(&external())?;
-    let group = a.context.create_address(1, &Path::to(0xc021).global([0xff; 16]))?;
+    let group = a
+        .context
+        .create_address(1, &Path::to(0xc021).global([0xff; 16]))?;
     b.qp.attach([0xff; 16], 0xc021)?;
     for mask in [0, 1 << 4, 1 << 3] {
-        console.ask(&[1], request(SET, MULTICAST_TABLE, 1, &[0, 0, 0, mask])).unwrap();
+        console
+            .ask(&[1], request(SET, MULTICAST_TABLE, 1, &[0, 0, 0, mask]))
+            .unwrap();
         let work = Work::datagram(a.buffer.sge(..8), &group, 0xff_ffff, QKEY);
         assert_eq!(arrives(work, &a, &b), mask == 1 << 3);
     }
@@ -71,11 +92,21 @@ fn multicast_follows_its_table() -> Result<()> {
 #[test]
 fn a_withdrawn_partition_stops_traffic_and_is_counted() -> Result<()> {
     let (console, a, b) = brought_up(&external())?;
-    console.ask(&[1, 3], request(SET, PKEY_TABLE, 0, &[0x80, 5])).unwrap();
+    console
+        .ask(&[1, 3], request(SET, PKEY_TABLE, 0, &[0x80, 5]))
+        .unwrap();
     assert_eq!(events(&b.context), [Event::PortChanged { port: 1 }]);
     assert!(!passes(&a, &b));
-    assert_eq!(console.change_port(&[1, 3], 1, |_| {}).unwrap()[46..48], [0, 1]);
-    assert_eq!(console.change_port(&[1, 3], 1, |info| info[47] = 0).unwrap()[46..48], [0, 0]);
+    assert_eq!(
+        console.change_port(&[1, 3], 1, |_| {}).unwrap()[46..48],
+        [0, 1]
+    );
+    assert_eq!(
+        console
+            .change_port(&[1, 3], 1, |info| info[47] = 0)
+            .unwrap()[46..48],
+        [0, 0]
+    );
     Ok(())
 }
 
@@ -85,8 +116,14 @@ fn changes_raise_traps() -> Result<()> {
     let (console, _, b) = brought_up(&subnet)?;
     // Each one's number and issuer, after which the switch may send another.
     let traps = || {
-        let traps: Vec<_> = console.arrivals(0).iter().map(|mad| (mad[3], mad[69], mad[71])).collect();
-        console.ask(&[1], request(SET, SWITCH_INFO, 0, &[0, 0, 0, 0, 0, 0, 0, 30, 0, 0, 0, 4])).unwrap();
+        let traps: Vec<_> = console
+            .arrivals(0)
+            .iter()
+            .map(|mad| (mad[3], mad[69], mad[71]))
+            .collect();
+        console
+            .ask(&[1], request(GET, SWITCH_INFO, 0, &[]))
+            .unwrap();
         traps
     };
     assert_eq!(traps(), []);
@@ -95,7 +132,13 @@ fn changes_raise_traps() -> Result<()> {
     drop(newcomer);
     assert_eq!(traps(), [(5, 128, 30)]);
 
-    let is_expected = || console.call(Opcode::H_QUERY_PORT, 1, console.context.allocate_dma(4096).unwrap().address(0));
+    let is_expected = || {
+        console.call(
+            Opcode::H_QUERY_PORT,
+            1,
+            console.context.allocate_dma(4096).unwrap().address(0),
+        )
+    };
     assert_eq!(is_expected(), 0);
     call(&b.context, Opcode::H_MODIFY_PORT, &[1, 2]);
     assert_eq!((traps(), is_expected()), (vec![(5, 144, 20)], 1));
@@ -103,7 +146,10 @@ fn changes_raise_traps() -> Result<()> {
     subnet.set_link(1, 1, false).unwrap();
     subnet.set_link(1, 1, true).unwrap();
     assert_eq!(traps(), [(5, 128, 30)]);
-    assert_eq!((state(&b.context), events(&b.context)), (PortState::INIT, vec![Event::PortDown { port: 1 }]));
+    assert_eq!(
+        (state(&b.context), events(&b.context)),
+        (PortState::INIT, vec![Event::PortDown { port: 1 }])
+    );
     Ok(())
 }
 
@@ -112,16 +158,29 @@ fn a_port_changes_only_as_the_rules_allow() -> Result<()> {
     let (console, a, b) = brought_up(&external())?;
     // Back to INIT or ARMED, a multicast LID, and an LMC.
     for (offset, value) in [(32, 2), (32, 3), (16, 0xc0), (34, 1)] {
-        assert_eq!(console.change_port(&[1, 3], 1, |info| info[offset] = value), Err(0x1c));
+        assert_eq!(
+            console.change_port(&[1, 3], 1, |info| info[offset] = value),
+            Err(0x1c)
+        );
     }
     console.change_port(&[1, 3], 1, |info| info[7] = 9).unwrap();
     let without_key = directed(request(SET, PKEY_TABLE, 0, &[]), &[1, 3]);
     assert!(console.send(0, PERMISSIVE, &without_key).is_empty());
     assert!(passes(&a, &b));
 
-    assert_eq!(console.change_port(&[1], 3, |info| info[33] = 0x30).unwrap()[32..34], [0x31, 0x32]);
+    assert_eq!(
+        console
+            .change_port(&[1], 3, |info| info[33] = 0x30)
+            .unwrap()[32..34],
+        [0x31, 0x32]
+    );
     assert_eq!(state(&b.context), PortState::DOWN);
-    assert_eq!(console.change_port(&[1], 3, |info| info[33] = 0x20).unwrap()[32..34], [0x32, 0x52]);
+    assert_eq!(
+        console
+            .change_port(&[1], 3, |info| info[33] = 0x20)
+            .unwrap()[32..34],
+        [0x32, 0x52]
+    );
     assert_eq!(state(&b.context), PortState::INIT);
     Ok(())
 }
@@ -145,7 +204,13 @@ fn what_a_manager_has_set_is_saved() -> Result<()> {
 
     let elsewhere = Subnet::new().attach(Memory::new(), |_: u16| {}).unwrap();
     elsewhere.stop();
-    assert!(elsewhere.restore(&moved).unwrap_err().to_string().contains("another kind of manager"));
+    assert!(
+        elsewhere
+            .restore(&moved)
+            .unwrap_err()
+            .to_string()
+            .contains("another kind of manager")
+    );
     Ok(())
 }
 
@@ -167,7 +232,11 @@ fn the_manager_is_chosen_first_and_not_with_roce() {
     let (used, address) = (Subnet::new(), [192, 0, 2, 1].into());
     let _adapter = used.attach(Memory::new(), |_: u16| {});
     assert!(used.use_external_manager().is_err());
-    assert!(external().simulate_roce(address, 1500, 1, |_, _| {}).is_err());
+    assert!(
+        external()
+            .simulate_roce(address, 1500, 1, |_, _| {})
+            .is_err()
+    );
     let ethernet = Subnet::new();
     ethernet.simulate_roce(address, 1500, 1, |_, _| {}).unwrap();
     assert!(ethernet.use_external_manager().is_err());

@@ -83,6 +83,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_H_GET_PERF_COUNT                             0x1bc
 #define EHCA_H_MANAGE_TRACE                               0x1c0
 #define EHCA_H_RESIZE_CQ                                  0xf100
+#define EHCA_H_PROCESS_MAD                                0xf104
 
 /* return_code */
 #define EHCA_H_SUCCESS                                    0
@@ -181,6 +182,11 @@ typedef uint64_t ehca_be64;
 #define EHCA_GETC_FUNCTION_GET_SQ_WQE                     0x2
 #define EHCA_GETC_FUNCTION_GET_RQ_COUNT                   0x3
 #define EHCA_GETC_FUNCTION_GET_BOTH_AFTER_ERROR           0x4
+
+/* mad_verdict */
+#define EHCA_MAD_VERDICT_NOT_TAKEN                        0x0
+#define EHCA_MAD_VERDICT_ANSWERED                         0x1
+#define EHCA_MAD_VERDICT_DROPPED                          0x2
 
 /* page_size */
 #define EHCA_PAGE_SIZE_SIZE_4K                            0x0
@@ -413,6 +419,7 @@ typedef uint64_t ehca_be64;
 #define EHCA_FEATURE_EMPTY_REGIONS                        0x100
 #define EHCA_FEATURE_WIDE_FLOW_LABELS                     0x200
 #define EHCA_FEATURE_ROCE                                 0x400
+#define EHCA_FEATURE_SUBNET_MANAGEMENT                    0x800
 
 /* extension */
 #define EHCA_EXTENSION_MAX_FAST_PAGES                     0x200

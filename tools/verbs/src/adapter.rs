@@ -125,7 +125,9 @@ impl Adapter {
                     let changes = ports.translate(&self.driver, event);
                     for context in lock(&self.contexts).iter() {
                         match &changes {
-                            Some((port, kinds)) => kinds.iter().for_each(|&kind| context.raise(kind, (*port).into())),
+                            Some((port, kinds)) => kinds
+                                .iter()
+                                .for_each(|&kind| context.raise(kind, (*port).into())),
                             None => context.dispatch(event),
                         }
                     }

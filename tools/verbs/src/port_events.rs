@@ -17,14 +17,20 @@ fn read(driver: &Context, port: u8) -> Result<Settings> {
     Ok([
         (IBV_EVENT_LID_CHANGE, block.lid.to_bytes().into()),
         (IBV_EVENT_PKEY_CHANGE, pkeys.collect()),
-        (IBV_EVENT_SM_CHANGE, [block.sm_lid.to_bytes(), block.sm_sl.to_bytes()].concat()),
+        (
+            IBV_EVENT_SM_CHANGE,
+            [block.sm_lid.to_bytes(), block.sm_sl.to_bytes()].concat(),
+        ),
         (IBV_EVENT_GID_CHANGE, block.gid_prefix.to_bytes().into()),
     ])
 }
 
 impl KnownPorts {
     pub(crate) fn new(driver: &Context) -> Result<Self> {
-        (1..=driver.ports()).map(|port| read(driver, port)).collect::<Result<_>>().map(Self)
+        (1..=driver.ports())
+            .map(|port| read(driver, port))
+            .collect::<Result<_>>()
+            .map(Self)
     }
 
     /// The port and the events that stand for one of the adapter's, if that is about a port's settings.
@@ -40,9 +46,16 @@ impl KnownPorts {
                 Some((port, if events.is_empty() { either() } else { events }))
             }
             Event::Other { entry } => {
-                let cause = (Notification(neqe::CODE.get(entry) as u8), neqe::DETAIL.get(entry) as u8);
-                (cause == (Notification::UTILITY_EVENT, CLIENT_REREGISTER))
-                    .then(|| (neqe::PORT.get(entry) as u8, vec![IBV_EVENT_CLIENT_REREGISTER]))
+                let cause = (
+                    Notification(neqe::CODE.get(entry) as u8),
+                    neqe::DETAIL.get(entry) as u8,
+                );
+                (cause == (Notification::UTILITY_EVENT, CLIENT_REREGISTER)).then(|| {
+                    (
+                        neqe::PORT.get(entry) as u8,
+                        vec![IBV_EVENT_CLIENT_REREGISTER],
+                    )
+                })
             }
             _ => None,
         }

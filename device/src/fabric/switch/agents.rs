@@ -109,6 +109,8 @@ impl Switch {
             let outcome = datagram.check_versions().and_then(|()| {
                 if datagram.is_set() {
                     self.set_attribute(unit, datagram)?;
+                } else if datagram.attribute == attribute::SWITCH_INFO {
+                    self.topology.unit_mut(unit).has_unseen_change = false;
                 }
                 self.get_attribute(socket, datagram)
             });
@@ -173,8 +175,14 @@ impl Switch {
                 if asked.linear_top > LAST_UNICAST_LID {
                     return Err(Refusal::BadValue);
                 }
-                // Writing 1 to PortStateChange clears it.
-                let change = own.info.lifetime & !asked.lifetime & SwitchInfo::PORT_STATE_CHANGE;
+                // Writing 1 to PortStateChange clears it. A manager does so after its sweep, which would lose a
+                // change that came meanwhile.
+                let cleared = if own.has_unseen_change {
+                    0
+                } else {
+                    asked.lifetime
+                };
+                let change = own.info.lifetime & !cleared & SwitchInfo::PORT_STATE_CHANGE;
                 own.info.lifetime = asked.lifetime & SwitchInfo::LIFETIME | change;
                 own.info.linear_top = asked.linear_top;
             }

@@ -198,9 +198,9 @@ impl Switch {
 
     /// Notes that a link of a switch has changed. One trap stands for all changes until a manager has looked.
     fn announce(&mut self, unit: u8) {
-        let info = &mut self.topology.units[usize::from(unit)].info;
-        if self.topology.is_external && info.lifetime & SwitchInfo::PORT_STATE_CHANGE == 0 {
-            info.lifetime |= SwitchInfo::PORT_STATE_CHANGE;
+        let switch = &mut self.topology.units[usize::from(unit)];
+        if self.topology.is_external && !std::mem::replace(&mut switch.has_unseen_change, true) {
+            switch.info.lifetime |= SwitchInfo::PORT_STATE_CHANGE;
             let own = Socket { unit, port: 0 };
             let settings = self.topology.settings(own);
             self.trap(

@@ -120,11 +120,17 @@ pub(super) fn arguments(handles: &[u64], input: &mut Input) -> (Opcode, Vec<u64>
         ),
         15 => (O::H_MODIFY_QP, vec![qp, input.number(), 0]),
         16 => (O::H_DISABLE_AND_GETC, vec![1 + input.below(4), qp]),
-        17 => (input.pick(&[O::H_DEFINE_AQP1, O::H_DEFINE_AQP0]), vec![qp, port]),
+        17 => (
+            input.pick(&[O::H_DEFINE_AQP1, O::H_DEFINE_AQP0]),
+            vec![qp, port],
+        ),
         18 => (O::H_ATTACH_MCQP, group),
         19 => (O::H_DETACH_MCQP, group),
         20 => (O::H_MODIFY_PORT, vec![port, input.number()]),
-        21 => (input.pick(&[O::H_QUERY_PORT, O::H_PROCESS_MAD]), vec![port, 0]),
+        21 => (
+            input.pick(&[O::H_QUERY_PORT, O::H_PROCESS_MAD]),
+            vec![port, 0],
+        ),
         22 => (O::H_QUERY_HCA, vec![0]),
         23 => (
             O::H_RESIZE_CQ,

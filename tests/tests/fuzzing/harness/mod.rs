@@ -27,7 +27,7 @@ pub use messages::messages;
 pub use packets::packets;
 pub use recordings::recordings;
 pub use roce::roce;
-pub use subnet_management::subnet_management;
 pub use scripts::scripts;
 pub use snapshots::snapshots;
+pub use subnet_management::subnet_management;
 pub use work::entries;

@@ -43,7 +43,10 @@ pub fn subnet_management(bytes: &[u8]) -> u64 {
             true => vec![console.process(mad).1],
             false => console.send(number, input.near(lid) as u16, &mad),
         };
-        successes += replies.iter().filter(|it| it[3] >= 0x80 && it[5] == 0).count() as u64;
+        successes += replies
+            .iter()
+            .filter(|it| it[3] >= 0x80 && it[5] == 0)
+            .count() as u64;
     }
     let saved = subnet.save().unwrap();
     subnet.restore(&saved).unwrap();
@@ -57,11 +60,22 @@ pub fn subnet_management(bytes: &[u8]) -> u64 {
 }
 
 fn route(input: &mut Input) -> &'static [u8] {
-    input.pick(&[&[1][..], &[1], &[1, 3], &[1, 2], &[1, 129], &[1, 129, 2], &[1, 129, 2, 1], &[1, 3, 1]])
+    input.pick(&[
+        &[1][..],
+        &[1],
+        &[1, 3],
+        &[1, 2],
+        &[1, 129],
+        &[1, 129, 2],
+        &[1, 129, 2, 1],
+        &[1, 3, 1],
+    ])
 }
 
 fn smp(input: &mut Input) -> Mad {
-    let attribute = input.pick(&[0x10, 0x11, 0x12, 0x14, 0x15, 0x15, 0x15, 0x16, 0x19, 0x1b, 0x20]);
+    let attribute = input.pick(&[
+        0x10, 0x11, 0x12, 0x14, 0x15, 0x15, 0x15, 0x16, 0x19, 0x1b, 0x20,
+    ]);
     let modifier = input.pick(&[0_u32, 0, 0, 1, 2, 3, 129, 511, 767, 8 << 28]);
     let mut data = [0; 64];
     match attribute {
@@ -72,18 +86,38 @@ fn smp(input: &mut Input) -> Mad {
         }
         _ => data.fill(input.pick(&[1, 3, 129, 0, 0xff])),
     }
-    request(input.pick(&[GET, SET]), attribute, input.near(modifier) as u32, &data)
+    request(
+        input.pick(&[GET, SET]),
+        attribute,
+        input.near(modifier) as u32,
+        &data,
+    )
 }
 
 fn performance(input: &mut Input) -> Mad {
-    let selection = [0, input.pick(&[0, 1, 2, 3, 129, 0xff]), input.byte(), input.byte()];
-    let mut mad = request(input.pick(&[GET, SET]), input.pick(&[1, 0x12, 0x1d]), 0, &selection);
+    let selection = [
+        0,
+        input.pick(&[0, 1, 2, 3, 129, 0xff]),
+        input.byte(),
+        input.byte(),
+    ];
+    let mut mad = request(
+        input.pick(&[GET, SET]),
+        input.pick(&[1, 0x12, 0x1d]),
+        0,
+        &selection,
+    );
     mad[1] = 4;
     mad
 }
 
 fn table(input: &mut Input) -> Mad {
-    let mut mad = request(0x12, input.pick(&[0x11, 0x12, 0x14, 0x15, 0x18, 0x20, 0x33, 0x35]), 0, &[]);
+    let mut mad = request(
+        0x12,
+        input.pick(&[0x11, 0x12, 0x14, 0x15, 0x18, 0x20, 0x33, 0x35]),
+        0,
+        &[],
+    );
     (mad[1], mad[2]) = (3, 2);
     if input.flag() {
         mad[24..27].copy_from_slice(&[1, input.pick(&[2, 2, 3, 4]), 1]);

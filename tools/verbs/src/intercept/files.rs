@@ -7,7 +7,9 @@ use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use ehca_driver::mmio::query::{HcaBlock, PortBlock};
-use ehca_sysfs::{CM_NODE, LiveAttribute, MANAGEMENT_NODES, VERBS_NODE, could_be_live, live_attributes};
+use ehca_sysfs::{
+    CM_NODE, LiveAttribute, MANAGEMENT_NODES, VERBS_NODE, could_be_live, live_attributes,
+};
 use libc::{AT_FDCWD, FILE, O_ACCMODE, O_CLOEXEC, O_CREAT, O_PATH, O_RDONLY, O_RDWR, mode_t};
 use rustix::fs::{AtFlags, FileType, MemfdFlags, memfd_create, statat};
 
@@ -165,6 +167,7 @@ impl ehca_sysfs::Adapter for Adapter {
     }
 
     fn counters(&self, port: u8, attribute: u8) -> io::Result<Vec<u8>> {
-        umad::read_counters(&self.driver, port, attribute).map_err(|error| io::Error::other(error.to_string()))
+        umad::read_counters(&self.driver, port, attribute)
+            .map_err(|error| io::Error::other(error.to_string()))
     }
 }

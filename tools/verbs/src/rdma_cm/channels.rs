@@ -27,8 +27,9 @@ pub(super) struct Opened<'a> {
 
 impl Opened<'_> {
     pub(super) fn find(descriptor: c_int) -> Result<Self> {
-        let inode =
-            CHANNELS.inode(descriptor).ok_or(Error::new(libc::EBADF, "it is not a channel"))?;
+        let inode = CHANNELS
+            .inode(descriptor)
+            .ok_or(Error::new(libc::EBADF, "it is not a channel"))?;
         // SAFETY: it is open, and the program is in a call that uses it.
         let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
         Ok(Self { inode, descriptor })

@@ -22,7 +22,10 @@ impl Descriptors {
     /// Gives the inode, by which the socket is known from now on.
     pub(crate) fn remember(&self, descriptor: BorrowedFd<'_>) -> Result<u32> {
         let entry = self.0.get(descriptor.as_raw_fd() as usize);
-        let entry = entry.ok_or(Error::new(libc::EMFILE, "the node needs a descriptor below 65,536"))?;
+        let entry = entry.ok_or(Error::new(
+            libc::EMFILE,
+            "the node needs a descriptor below 65,536",
+        ))?;
         let inode = fstat(descriptor).map_err(std::io::Error::from)?.st_ino as u32;
         entry.store(inode, Ordering::Relaxed);
         Ok(inode)

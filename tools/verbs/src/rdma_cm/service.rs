@@ -142,9 +142,13 @@ impl Service {
     fn take_turn(&mut self) -> Result<()> {
         self.close_channels();
         let (now, umad) = (self.link.now(), &mut self.umad);
-        let divert = |port, incoming: &_| umad.as_mut().is_some_and(|it| it.offer(now, port, incoming));
+        let divert = |port, incoming: &_| {
+            umad.as_mut()
+                .is_some_and(|it| it.offer(now, port, incoming))
+        };
         self.link.feed(&mut self.manager, divert)?;
-        umad.iter_mut().try_for_each(|it| it.take_turn(&mut self.link))?;
+        umad.iter_mut()
+            .try_for_each(|it| it.take_turn(&mut self.link))?;
         self.manager.expire(&mut self.link);
         self.deliver_events();
         self.asleep_until = self.next_deadline();
@@ -153,7 +157,11 @@ impl Service {
 
     fn next_deadline(&self) -> Option<Duration> {
         let of_umad = self.umad.as_ref().and_then(Nodes::next_deadline);
-        self.manager.next_deadline().into_iter().chain(of_umad).min()
+        self.manager
+            .next_deadline()
+            .into_iter()
+            .chain(of_umad)
+            .min()
     }
 
     /// Destroys the ids of the channels that the program has closed.

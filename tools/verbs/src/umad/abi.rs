@@ -73,6 +73,9 @@ pub(super) const REGISTER: u32 = request(3, 4, size_of::<Registration>());
 
 /// The size of the argument of an `ioctl` that is ours.
 pub(super) fn argument_size(request: c_ulong) -> Option<usize> {
-    matches!(request as u32, REGISTER_OLD | UNREGISTER | ENABLE_PKEY | REGISTER)
-        .then_some((request >> 16 & 0x3fff) as usize)
+    matches!(
+        request as u32,
+        REGISTER_OLD | UNREGISTER | ENABLE_PKEY | REGISTER
+    )
+    .then_some((request >> 16 & 0x3fff) as usize)
 }

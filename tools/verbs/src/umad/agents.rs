@@ -35,7 +35,11 @@ pub(super) struct Agent {
 
 impl Agent {
     fn service(&self) -> (u8, u8, u8, u32) {
-        let oui = if mad::has_oui(self.class) { self.oui } else { 0 };
+        let oui = if mad::has_oui(self.class) {
+            self.oui
+        } else {
+            0
+        };
         (self.port, self.class, self.class_version, oui)
     }
 }
@@ -50,7 +54,8 @@ pub(super) struct Datagram {
 
 impl Datagram {
     fn is_of_exchange(&self, other: &Self) -> bool {
-        (self.port, self.far.lid) == (other.port, other.far.lid) && self.mad.is_same_transaction(&other.mad)
+        (self.port, self.far.lid) == (other.port, other.far.lid)
+            && self.mad.is_same_transaction(&other.mad)
     }
 }
 
@@ -78,7 +83,12 @@ impl Send {
     fn transmit(&mut self, now: Duration, outbox: &mut Vec<Datagram>) {
         let patience = match &mut self.segments {
             Some(segments) if !segments.is_done() => {
-                outbox.extend(segments.take_due().into_iter().map(|mad| Datagram { mad, ..self.first }));
+                outbox.extend(
+                    segments
+                        .take_due()
+                        .into_iter()
+                        .map(|mad| Datagram { mad, ..self.first }),
+                );
                 let timeout = Some(self.timeout()).filter(|it| !it.is_zero());
                 timeout.map_or(ACKNOWLEDGE_TIME, |it| it.min(ACKNOWLEDGE_TIME))
             }
@@ -118,12 +128,19 @@ pub(super) struct Agents {
 impl Agents {
     /// A random first number keeps out answers to an earlier owner of our LID.
     pub(super) fn new(random: u32) -> Self {
-        Self { last_number: random >> 8, ..Self::default() }
+        Self {
+            last_number: random >> 8,
+            ..Self::default()
+        }
     }
 
     fn find(&self, node: u32, id: u32) -> Result<(u32, Agent)> {
-        let found = self.all.iter().find(|(_, agent)| (agent.node, agent.id) == (node, id));
-        (found.map(|(&number, &agent)| (number, agent))).ok_or(Error::invalid("there is no such agent"))
+        let found = self
+            .all
+            .iter()
+            .find(|(_, agent)| (agent.node, agent.id) == (node, id));
+        (found.map(|(&number, &agent)| (number, agent)))
+            .ok_or(Error::invalid("there is no such agent"))
     }
 
     /// Gives the agent its `id`.
@@ -137,15 +154,24 @@ impl Agents {
             !agent.has_rmpp || agent.class == 0 || mad::data_offset(agent.class).is_some(),
             "the class has no RMPP",
         )?;
-        require(!mad::has_oui(agent.class) || agent.oui != 0, "a vendor's class needs its OUI")?;
-        let is_rival = |other: &Agent| other.service() == agent.service() && other.methods & agent.methods != 0;
         require(
-            !self.all.values().any(is_rival) && (agent.class != CONNECTION_MANAGEMENT || agent.methods == 0),
+            !mad::has_oui(agent.class) || agent.oui != 0,
+            "a vendor's class needs its OUI",
+        )?;
+        let is_rival = |other: &Agent| {
+            other.service() == agent.service() && other.methods & agent.methods != 0
+        };
+        require(
+            !self.all.values().any(is_rival)
+                && (agent.class != CONNECTION_MANAGEMENT || agent.methods == 0),
             "another agent serves one of those methods",
         )?;
         agent.id = (0..AGENTS_PER_NODE)
             .find(|&id| self.find(agent.node, id).is_err())
-            .ok_or(Error::new(libc::ENOMEM, "an open node has at most 32 agents"))?;
+            .ok_or(Error::new(
+                libc::ENOMEM,
+                "an open node has at most 32 agents",
+            ))?;
         self.last_number = self.last_number.wrapping_add(1);
         self.all.insert(self.last_number, agent);
         Ok(agent.id)
@@ -163,28 +189,57 @@ impl Agents {
         self.sends.retain(|send| self.all.contains_key(&send.agent));
     }
 
-    pub(super) fn send(&mut self, now: Duration, node: u32, far: Header, message: &[u8]) -> Result<()> {
+    pub(super) fn send(
+        &mut self,
+        now: Duration,
+        node: u32,
+        far: Header,
+        message: &[u8],
+    ) -> Result<()> {
         let ((number, agent), mut mad) = (self.find(node, far.agent)?, Mad::of(message));
         let is_long = agent.has_rmpp && rmpp::role(&mad) != Role::None;
         let longest = if is_long { LONGEST_MESSAGE } else { SIZE };
-        require((RMPP_HEADER_END..=longest).contains(&message.len()), "the message is too short or too long")?;
-        require(mad::is_subnet_class(mad.class) == (agent.qp == 0), "the class is not for the agent's QP")?;
-        require(mad.depart(agent.port), "the directed route does not start at this port")?;
+        require(
+            (RMPP_HEADER_END..=longest).contains(&message.len()),
+            "the message is too short or too long",
+        )?;
+        require(
+            mad::is_subnet_class(mad.class) == (agent.qp == 0),
+            "the class is not for the agent's QP",
+        )?;
+        require(
+            mad.depart(agent.port),
+            "the directed route does not start at this port",
+        )?;
         if self.sends.len() == MOST_SENDS {
-            return Err(Error::new(libc::ENOMEM, "too many requests wait for answers"));
+            return Err(Error::new(
+                libc::ENOMEM,
+                "too many requests wait for answers",
+            ));
         }
         if !mad.is_response() {
             mad.asker.set(number);
         }
-        let first = Datagram { port: agent.port, far, mad };
+        let first = Datagram {
+            port: agent.port,
+            far,
+            mad,
+        };
         require(
             mad.is_response() || !self.sends.iter().any(|send| send.awaits(&first)),
             "a request with that transaction ID is outstanding",
         )?;
         // A requester that has asked again gets one answer.
-        self.sends.retain(|send| !(send.first.mad.is_response() && send.first.is_of_exchange(&first)));
+        self.sends
+            .retain(|send| !(send.first.mad.is_response() && send.first.is_of_exchange(&first)));
         let segments = is_long.then(|| Sender::new(mad, message));
-        let mut send = Send { agent: number, first, segments, retries: far.retries, deadline: now };
+        let mut send = Send {
+            agent: number,
+            first,
+            segments,
+            retries: far.retries,
+            deadline: now,
+        };
         send.transmit(now, &mut self.outbox);
         if is_long || (far.timeout_ms != 0 && !mad.is_response()) {
             self.sends.push(send);
@@ -197,8 +252,17 @@ impl Agents {
             return self.all.get(&mad.asker.get()).copied();
         }
         let (class, class_version, oui) = (mad.class, mad.class_version, mad.oui());
-        let service = Agent { port, class, class_version, oui, ..Agent::default() }.service();
-        let serves = |agent: &&Agent| agent.service() == service && agent.methods >> (mad.method & !RESPONSE) & 1 != 0;
+        let service = Agent {
+            port,
+            class,
+            class_version,
+            oui,
+            ..Agent::default()
+        }
+        .service();
+        let serves = |agent: &&Agent| {
+            agent.service() == service && agent.methods >> (mad.method & !RESPONSE) & 1 != 0
+        };
         self.all.values().find(serves).copied()
     }
 
@@ -206,8 +270,14 @@ impl Agents {
     pub(super) fn receive(&mut self, now: Duration, datagram: Datagram) -> bool {
         let role = rmpp::role(&datagram.mad);
         let is_for = |send: &Send| send.segments.is_some() && send.first.is_of_exchange(&datagram);
-        if let (Role::Acknowledgement | Role::End, Some(index)) = (&role, self.sends.iter().position(is_for)) {
-            self.follow(now, index, (role == Role::Acknowledgement).then_some(&datagram.mad));
+        if let (Role::Acknowledgement | Role::End, Some(index)) =
+            (&role, self.sends.iter().position(is_for))
+        {
+            self.follow(
+                now,
+                index,
+                (role == Role::Acknowledgement).then_some(&datagram.mad),
+            );
             return true;
         }
         let Some(agent) = self.recipient(datagram.port, &datagram.mad) else {
@@ -217,7 +287,12 @@ impl Agents {
             Role::Data if agent.has_rmpp => self.assemble(now, agent, datagram),
             Role::Acknowledgement | Role::End if agent.has_rmpp => {}
             // An agent that does its own segmentation gets every segment.
-            role => self.deliver(agent, &datagram, datagram.mad.as_bytes().into(), role != Role::None),
+            role => self.deliver(
+                agent,
+                &datagram,
+                datagram.mad.as_bytes().into(),
+                role != Role::None,
+            ),
         }
         true
     }
@@ -242,23 +317,34 @@ impl Agents {
         let answer = |mad| Datagram { mad, ..segment };
         if segment.mad.is_response() {
             let Some(request) = self.sends.iter_mut().find(|send| send.awaits(&segment)) else {
-                return self.outbox.extend(rmpp::acknowledge_stray(&segment.mad).map(answer));
+                return self
+                    .outbox
+                    .extend(rmpp::acknowledge_stray(&segment.mad).map(answer));
             };
             request.deadline = now + request.timeout();
         }
-        let known = self.assemblies.iter().position(|it| it.first.is_of_exchange(&segment));
+        let known = self
+            .assemblies
+            .iter()
+            .position(|it| it.first.is_of_exchange(&segment));
         let is_start = segment.mad.segment == 1 && self.assemblies.len() < MOST_ASSEMBLIES;
         let Some(index) = known.or(is_start.then_some(self.assemblies.len())) else {
             return;
         };
         if known.is_none() {
             let (receiver, deadline) = (Receiver::default(), now + ASSEMBLY_TIME);
-            self.assemblies.push(Assembly { first: segment, receiver, deadline });
+            self.assemblies.push(Assembly {
+                first: segment,
+                receiver,
+                deadline,
+            });
         }
         let receiver = &mut self.assemblies[index].receiver;
         self.outbox.extend(receiver.take(&segment.mad).map(answer));
         if receiver.is_complete {
-            let Assembly { first, receiver, .. } = self.assemblies.remove(index);
+            let Assembly {
+                first, receiver, ..
+            } = self.assemblies.remove(index);
             self.deliver(agent, &first, receiver.message, false);
         }
     }
@@ -271,12 +357,21 @@ impl Agents {
                 None => return,
             }
         }
-        let header = Header { agent: agent.id, ..datagram.far };
-        self.inbox.push(Message { node: agent.node, header, bytes });
+        let header = Header {
+            agent: agent.id,
+            ..datagram.far
+        };
+        self.inbox.push(Message {
+            node: agent.node,
+            header,
+            bytes,
+        });
     }
 
     pub(super) fn next_deadline(&self) -> Option<Duration> {
-        (self.sends.iter().map(|it| it.deadline)).chain(self.assemblies.iter().map(|it| it.deadline)).min()
+        (self.sends.iter().map(|it| it.deadline))
+            .chain(self.assemblies.iter().map(|it| it.deadline))
+            .min()
     }
 
     /// Repeats what is due. A send that is out of retries comes back to its program.
@@ -289,7 +384,10 @@ impl Agents {
             let Some(retries) = send.retries.checked_sub(1) else {
                 self.inbox.push(Message {
                     node: self.all[&send.agent].node,
-                    header: Header { status: libc::ETIMEDOUT as u32, ..send.first.far },
+                    header: Header {
+                        status: libc::ETIMEDOUT as u32,
+                        ..send.first.far
+                    },
                     bytes: send.first.mad.as_bytes()[..COMMON_HEADER_SIZE].into(),
                 });
                 return false;

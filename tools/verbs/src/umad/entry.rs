@@ -18,7 +18,9 @@ pub(crate) fn is_node(descriptor: c_int) -> bool {
 }
 
 fn inode(descriptor: c_int) -> Result<u32> {
-    DESCRIPTORS.inode(descriptor).ok_or(Error::new(libc::EBADF, "it has been closed"))
+    DESCRIPTORS
+        .inode(descriptor)
+        .ok_or(Error::new(libc::EBADF, "it has been closed"))
 }
 
 fn with_nodes<T>(action: impl FnOnce(&mut Nodes, &mut Link) -> Result<T>) -> Result<T> {
@@ -28,7 +30,11 @@ fn with_nodes<T>(action: impl FnOnce(&mut Nodes, &mut Link) -> Result<T>) -> Res
     with_service(adapter, |service| {
         let nodes = match &mut service.umad {
             Some(nodes) => nodes,
-            none => none.insert(Nodes::new(adapter, service.channels.share_closings()?, service.link.random())),
+            none => none.insert(Nodes::new(
+                adapter,
+                service.channels.share_closings()?,
+                service.link.random(),
+            )),
         };
         action(nodes, &mut service.link)
     })
@@ -36,9 +42,12 @@ fn with_nodes<T>(action: impl FnOnce(&mut Nodes, &mut Link) -> Result<T>) -> Res
 
 pub(crate) fn open(kind: Kind, port: u8, flags: c_int) -> Result<OwnedFd> {
     with_nodes(|nodes, _| match is_ethernet() {
- true => Err(Error::new(libc::ENOENT, "a RoCE port has no subnet management")),
- false => nodes.open(kind, port, flags),
- })
+        true => Err(Error::new(
+            libc::ENOENT,
+            "a RoCE port has no subnet management",
+        )),
+        false => nodes.open(kind, port, flags),
+    })
 }
 
 pub(crate) fn write(descriptor: c_int, bytes: &[u8]) -> isize {
@@ -52,9 +61,9 @@ pub(crate) fn read(descriptor: c_int, into: &mut [MaybeUninit<u8>]) -> isize {
     let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
     loop {
         let take = || {
- let length = with_nodes(|nodes, _| nodes.read((inode(descriptor)?, borrowed), into))?;
- Ok(length.unwrap_or(0) as c_int)
- };
+            let length = with_nodes(|nodes, _| nodes.read((inode(descriptor)?, borrowed), into))?;
+            Ok(length.unwrap_or(0) as c_int)
+        };
         // No message is empty.
         match or_minus_one("umad", take) {
             0 if await_bell(descriptor, "umad") => {}
@@ -68,15 +77,22 @@ pub(crate) fn read(descriptor: c_int, into: &mut [MaybeUninit<u8>]) -> isize {
 ///
 /// # Safety
 /// `argument` must be what `<rdma/ib_user_mad.h>` says that it is.
-pub(crate) unsafe fn control(descriptor: c_int, request: c_ulong, argument: *mut c_void) -> Option<c_int> {
+pub(crate) unsafe fn control(
+    descriptor: c_int,
+    request: c_ulong,
+    argument: *mut c_void,
+) -> Option<c_int> {
     let size = abi::argument_size(request).filter(|_| is_node(descriptor))?;
     Some(or_minus_one("umad", || {
         let argument = match size {
             0 => &mut [],
-            _ if argument.is_null() => return Err(Error::new(libc::EFAULT, "the argument is NULL")),
+            _ if argument.is_null() => {
+                return Err(Error::new(libc::EFAULT, "the argument is NULL"));
+            }
             // SAFETY: as the caller promises.
             _ => unsafe { std::slice::from_raw_parts_mut(argument.cast(), size) },
         };
-        with_nodes(|nodes, _| nodes.control(inode(descriptor)?, request as u32, argument)).map(|()| 0)
+        with_nodes(|nodes, _| nodes.control(inode(descriptor)?, request as u32, argument))
+            .map(|()| 0)
     }))
 }

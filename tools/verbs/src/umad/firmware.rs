@@ -17,16 +17,28 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// Gives r4.
 fn call(driver: &Context, opcode: Opcode, r5: u64, r6: u64) -> Result<u64> {
     if !driver.features().contains(Features::SUBNET_MANAGEMENT) {
-        return Err(Error::new(libc::ENODEV, "the server is too old for subnet management"));
+        return Err(Error::new(
+            libc::ENODEV,
+            "the server is too old for subnet management",
+        ));
     }
     match driver.hypercall(opcode, [driver.handle(), r5, r6, 0, 0, 0, 0, 0, 0])? {
         (ReturnCode::H_SUCCESS, outputs) => Ok(outputs[0]),
-        (code, _) => Err(Error::new(libc::EIO, format!("{opcode} has failed with {code}"))),
+        (code, _) => Err(Error::new(
+            libc::EIO,
+            format!("{opcode} has failed with {code}"),
+        )),
     }
 }
 
 pub(super) fn define_qp0(qp: &Qp, port: u8) -> Result<()> {
-    call(qp.context(), Opcode::H_DEFINE_AQP0, qp.handle(), port.into()).map(drop)
+    call(
+        qp.context(),
+        Opcode::H_DEFINE_AQP0,
+        qp.handle(),
+        port.into(),
+    )
+    .map(drop)
 }
 
 /// Gives a datagram to the port's own agents, which may replace it with their reply.
@@ -48,9 +60,16 @@ pub(crate) fn read_counters(driver: &Context, port: u8, attribute: u8) -> Result
 
 /// Says to the subnet whether a manager runs on the port.
 pub(super) fn declare_manager(driver: &Context, port: u8, is_manager: bool) -> Result<()> {
-    let mut capabilities = PortCapabilities::from_bits_truncate(driver.query_port(port)?.capability_mask.get());
+    let mut capabilities =
+        PortCapabilities::from_bits_truncate(driver.query_port(port)?.capability_mask.get());
     capabilities.set(PortCapabilities::SM, is_manager);
-    call(driver, Opcode::H_MODIFY_PORT, port.into(), capabilities.bits().into()).map(drop)
+    call(
+        driver,
+        Opcode::H_MODIFY_PORT,
+        port.into(),
+        capabilities.bits().into(),
+    )
+    .map(drop)
 }
 
 /// A machine's ports are active long before its programs start, but this adapter is as new as its process. So it
@@ -59,7 +78,10 @@ pub(crate) fn await_manager(driver: &Context) -> Result<()> {
     let (block, start) = (driver.allocate_dma(size_of::<PortBlock>())?, Instant::now());
     for port in 1..=driver.ports() {
         while call(driver, Opcode::H_QUERY_PORT, port.into(), block.address(0))? != 0
-            && matches!(PortState(block.get::<PortBlock>(0).state.get()), PortState::INIT | PortState::ARMED)
+            && matches!(
+                PortState(block.get::<PortBlock>(0).state.get()),
+                PortState::INIT | PortState::ARMED
+            )
         {
             if start.elapsed() > PATIENCE {
                 log::warn!("the subnet manager has not made port {port} active in {PATIENCE:?}");

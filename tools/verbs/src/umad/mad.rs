@@ -105,7 +105,11 @@ impl Mad {
     /// Takes the last step of a directed route.
     pub(super) fn arrive(&mut self) {
         if self.class == DIRECTED {
-            self.hop_pointer = if self.is_returning() { 0 } else { self.hop_count.wrapping_add(1) };
+            self.hop_pointer = if self.is_returning() {
+                0
+            } else {
+                self.hop_count.wrapping_add(1)
+            };
         }
     }
 }

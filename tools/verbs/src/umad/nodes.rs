@@ -59,13 +59,26 @@ pub(crate) struct Nodes {
 impl Nodes {
     pub(super) fn new(adapter: &'static Adapter, closings: OwnedFd, random: u32) -> Self {
         let (all, agents, ports) = (BTreeMap::new(), Agents::new(random), Ports::new(adapter));
-        Self { all, agents, ports, closings }
+        Self {
+            all,
+            agents,
+            ports,
+            closings,
+        }
     }
 
     pub(super) fn open(&mut self, kind: Kind, port: u8, flags: c_int) -> Result<OwnedFd> {
         self.forget_closed()?;
-        if kind == Kind::Manager && self.all.values().any(|it| (it.kind, it.port) == (kind, port)) {
-            return Err(Error::new(libc::EAGAIN, "the port has a subnet manager already"));
+        if kind == Kind::Manager
+            && self
+                .all
+                .values()
+                .any(|it| (it.kind, it.port) == (kind, port))
+        {
+            return Err(Error::new(
+                libc::EAGAIN,
+                "the port has a subnet manager already",
+            ));
         }
         let (theirs, bell) = UnixStream::pair()?;
         theirs.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
@@ -76,7 +89,13 @@ impl Nodes {
         let inode = DESCRIPTORS.remember(theirs.as_fd())?;
         let token = EventData::new_u64(inode.into());
         epoll::add(&self.closings, &bell, token, EventFlags::RDHUP).map_err(io::Error::from)?;
-        let node = Node { kind, port, bell, waiting: VecDeque::new(), header_size: None };
+        let node = Node {
+            kind,
+            port,
+            bell,
+            waiting: VecDeque::new(),
+            header_size: None,
+        };
         self.all.insert(inode, node);
         if kind == Kind::Manager {
             self.ports.declare_manager(port, true)?;
@@ -86,7 +105,8 @@ impl Nodes {
 
     fn forget_closed(&mut self) -> Result<()> {
         let mut space = [const { MaybeUninit::uninit() }; 16];
-        let Ok((closed, _)) = epoll::wait(&self.closings, &mut space, Some(&Timespec::default())) else {
+        let Ok((closed, _)) = epoll::wait(&self.closings, &mut space, Some(&Timespec::default()))
+        else {
             return Ok(());
         };
         for inode in closed.iter().map(|event| event.data.u64() as u32) {
@@ -104,8 +124,14 @@ impl Nodes {
 
     fn node(&mut self, inode: u32) -> Result<&mut Node> {
         let rule = "the descriptor belongs to the parent process: open the node again after fork";
-        let node = self.all.get_mut(&inode).ok_or(Error::new(libc::EACCES, rule))?;
-        require(node.kind == Kind::Datagrams, "an issm node can only be held open")?;
+        let node = self
+            .all
+            .get_mut(&inode)
+            .ok_or(Error::new(libc::EACCES, rule))?;
+        require(
+            node.kind == Kind::Datagrams,
+            "an issm node can only be held open",
+        )?;
         Ok(node)
     }
 
@@ -114,18 +140,29 @@ impl Nodes {
         const SIZED: &str = "the request says how long its argument is";
         self.forget_closed()?;
         let node = self.node(inode)?;
-        let agent = Agent { node: inode, port: node.port, ..Agent::default() };
+        let agent = Agent {
+            node: inode,
+            port: node.port,
+            ..Agent::default()
+        };
         let both = |[low, high]: [u64; 2]| u128::from(high) << 64 | u128::from(low);
         let (agent, header_size) = match request {
             abi::ENABLE_PKEY => {
                 let size = *node.header_size.get_or_insert(size_of::<Header>());
-                return require(size == size_of::<Header>(), "an agent has been registered without it");
+                return require(
+                    size == size_of::<Header>(),
+                    "an agent has been registered without it",
+                );
             }
             abi::UNREGISTER => {
-                return self.agents.unregister(inode, u32::read_from_bytes(argument).expect(SIZED));
+                return self
+                    .agents
+                    .unregister(inode, u32::read_from_bytes(argument).expect(SIZED));
             }
             abi::REGISTER_OLD => {
-                let asked = OldRegistration::read_from_bytes(argument).ok().expect(SIZED);
+                let asked = OldRegistration::read_from_bytes(argument)
+                    .ok()
+                    .expect(SIZED);
                 let agent = Agent {
                     qp: asked.qp.into(),
                     class: asked.class,
@@ -140,7 +177,8 @@ impl Nodes {
             _ => {
                 let asked = Registration::read_from_bytes(argument).ok().expect(SIZED);
                 if asked.flags & !USER_RMPP != 0 {
-                    argument[offset_of!(Registration, flags)..][..4].copy_from_slice(USER_RMPP.as_bytes());
+                    argument[offset_of!(Registration, flags)..][..4]
+                        .copy_from_slice(USER_RMPP.as_bytes());
                     return Err(Error::invalid("the registration has an unknown flag"));
                 }
                 let agent = Agent {
@@ -165,7 +203,9 @@ impl Nodes {
 
     pub(super) fn write(&mut self, link: &mut Link, inode: u32, bytes: &[u8]) -> Result<()> {
         let size = self.node(inode)?.header_size.unwrap_or(OLD_HEADER_SIZE);
-        let (start, message) = bytes.split_at_checked(size).ok_or(Error::invalid("the header is cut short"))?;
+        let (start, message) = bytes
+            .split_at_checked(size)
+            .ok_or(Error::invalid("the header is cut short"))?;
         let mut header = Header::default();
         header.as_mut_bytes()[..size].copy_from_slice(start);
         require(header.service_level < 16, "a service level has 4 bits")?;
@@ -186,14 +226,26 @@ impl Nodes {
             return Ok(None);
         };
         let length = size + bytes.len();
-        require(into.len() >= length.min(size + SIZE), "the buffer cannot hold a datagram")?;
-        let header = Header { length: length as u32, ..*header };
+        require(
+            into.len() >= length.min(size + SIZE),
+            "the buffer cannot hold a datagram",
+        )?;
+        let header = Header {
+            length: length as u32,
+            ..*header
+        };
         // Of a message that does not fit, the program gets the start, and so learns its length.
-        for (place, &byte) in into.iter_mut().zip(header.as_bytes()[..size].iter().chain(bytes)) {
+        for (place, &byte) in into
+            .iter_mut()
+            .zip(header.as_bytes()[..size].iter().chain(bytes))
+        {
             place.write(byte);
         }
         if into.len() < length {
-            return Err(Error::new(libc::ENOSPC, "the message is longer than the buffer"));
+            return Err(Error::new(
+                libc::ENOSPC,
+                "the message is longer than the buffer",
+            ));
         }
         node.waiting.pop_front();
         if node.waiting.is_empty() {
@@ -224,7 +276,9 @@ impl Nodes {
 
     /// Makes every wait fail, since the adapter is lost.
     pub(crate) fn end(&self) {
-        self.all.values().for_each(|node| _ = node.bell.shutdown(Shutdown::Write));
+        self.all
+            .values()
+            .for_each(|node| _ = node.bell.shutdown(Shutdown::Write));
     }
 
     fn flush(&mut self, link: &mut Link) {
@@ -236,7 +290,11 @@ impl Nodes {
             }
         }
         for message in self.agents.inbox.drain(..) {
-            if let Some(node) = self.all.get_mut(&message.node).filter(|it| it.waiting.len() < MOST_WAITING) {
+            if let Some(node) = self
+                .all
+                .get_mut(&message.node)
+                .filter(|it| it.waiting.len() < MOST_WAITING)
+            {
                 if node.waiting.is_empty() {
                     _ = rustix::net::send(&node.bell, &[0], SendFlags::NOSIGNAL);
                 }

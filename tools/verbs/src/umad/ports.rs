@@ -32,7 +32,12 @@ pub(super) fn arrival(port: u8, incoming: &Incoming) -> Option<Datagram> {
     let (completion, grh) = (&incoming.completion, &incoming.header);
     let mut far = Header {
         qp: completion.source_qp.into(),
-        qkey: if completion.source_qp == 0 { 0 } else { QP1_QKEY }.into(),
+        qkey: if completion.source_qp == 0 {
+            0
+        } else {
+            QP1_QKEY
+        }
+        .into(),
         lid: completion.source_lid.into(),
         service_level: completion.service_level,
         pkey_index: completion.pkey_index,
@@ -50,7 +55,11 @@ pub(super) fn arrival(port: u8, incoming: &Incoming) -> Option<Datagram> {
 
 impl Ports {
     pub(super) fn new(adapter: &'static Adapter) -> Self {
-        Self { adapter, qp0s: BTreeMap::new(), addresses: HashMap::new() }
+        Self {
+            adapter,
+            qp0s: BTreeMap::new(),
+            addresses: HashMap::new(),
+        }
     }
 
     pub(super) fn open_qp0(&mut self, port: u8) -> Result<()> {
@@ -79,7 +88,9 @@ impl Ports {
         for (&port, queue) in &mut self.qp0s {
             arrived.extend(queue.receive()?.iter().filter_map(|it| arrival(port, it)));
         }
-        arrived.iter_mut().for_each(|datagram| datagram.mad.arrive());
+        arrived
+            .iter_mut()
+            .for_each(|datagram| datagram.mad.arrive());
         Ok(arrived)
     }
 
@@ -89,7 +100,10 @@ impl Ports {
         if mad.is_local() {
             let verdict = firmware::process(&self.adapter.driver, port, &mut mad)?;
             mad.arrive();
-            let far = Header { lid: PERMISSIVE_LID.into(), ..Header::default() };
+            let far = Header {
+                lid: PERMISSIVE_LID.into(),
+                ..Header::default()
+            };
             return Ok((verdict != MadVerdict::DROPPED).then_some(Datagram { port, far, mad }));
         }
         let outgoing = Outgoing {
@@ -99,7 +113,11 @@ impl Ports {
             pkey_index: far.pkey_index,
             bytes: mad.as_bytes().into(),
         };
-        match self.qp0s.get_mut(&port).filter(|_| mad::is_subnet_class(mad.class)) {
+        match self
+            .qp0s
+            .get_mut(&port)
+            .filter(|_| mad::is_subnet_class(mad.class))
+        {
             Some(qp0) => qp0.send(outgoing)?,
             None => link.send_on_qp1(port, outgoing)?,
         }
@@ -118,9 +136,14 @@ impl Ports {
         if let (None, Some(&address)) = (grh, self.addresses.get(&key)) {
             return Ok(address);
         }
-        let path = Path { service_level: key.1, grh, ..Path::to(key.0) };
+        let path = Path {
+            service_level: key.1,
+            grh,
+            ..Path::to(key.0)
+        };
         let address = self.adapter.driver.create_address(port, &path)?;
-        self.addresses.extend(grh.is_none().then_some((key, address)));
+        self.addresses
+            .extend(grh.is_none().then_some((key, address)));
         Ok(address)
     }
 }

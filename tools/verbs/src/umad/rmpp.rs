@@ -27,7 +27,9 @@ pub(super) enum Role {
 
 pub(super) fn role(datagram: &Mad) -> Role {
     match datagram.rmpp_kind {
-        _ if mad::data_offset(datagram.class).is_none() || datagram.rmpp_flags[0] & ACTIVE == 0 => Role::None,
+        _ if mad::data_offset(datagram.class).is_none() || datagram.rmpp_flags[0] & ACTIVE == 0 => {
+            Role::None
+        }
         // A program leaves the kind to us.
         0 | DATA => Role::Data,
         ACKNOWLEDGE => Role::Acknowledgement,
@@ -52,11 +54,20 @@ pub(super) struct Sender {
 impl Sender {
     pub(super) fn new(headers: Mad, message: &[u8]) -> Self {
         let data = message.get(offset(&headers)..).unwrap_or_default().into();
-        Self { headers, data, acknowledged: 0, sent: 0, window: 1 }
+        Self {
+            headers,
+            data,
+            acknowledged: 0,
+            sent: 0,
+            window: 1,
+        }
     }
 
     fn segments(&self) -> u32 {
-        self.data.len().div_ceil(SIZE - offset(&self.headers)).max(1) as u32
+        self.data
+            .len()
+            .div_ceil(SIZE - offset(&self.headers))
+            .max(1) as u32
     }
 
     pub(super) fn is_done(&self) -> bool {
@@ -76,7 +87,10 @@ impl Sender {
 
     /// Says whether the acknowledgement is news.
     pub(super) fn acknowledge(&mut self, acknowledgement: &Mad) -> bool {
-        let (received, window) = (acknowledgement.segment.get(), acknowledgement.length_or_window.get());
+        let (received, window) = (
+            acknowledgement.segment.get(),
+            acknowledgement.length_or_window.get(),
+        );
         let is_news = received > self.acknowledged && received <= self.segments();
         if is_news {
             (self.acknowledged, self.sent) = (received, self.sent.max(received));
@@ -87,7 +101,11 @@ impl Sender {
 
     fn segment(&self, number: u32) -> Mad {
         let (start, mut segment) = (offset(&self.headers), self.headers);
-        let part = self.data.chunks(SIZE - start).nth(number as usize - 1).unwrap_or_default();
+        let part = self
+            .data
+            .chunks(SIZE - start)
+            .nth(number as usize - 1)
+            .unwrap_or_default();
         // The class's own header counts as payload, in each segment.
         let class_header = start - RMPP_HEADER_END;
         let whole = self.segments() as usize * class_header + self.data.len();
@@ -128,7 +146,8 @@ impl Receiver {
                 false => SIZE,
             };
             let from = if number == 1 { 0 } else { start };
-            self.message.extend(&segment.as_bytes()[from..end.clamp(start, SIZE)]);
+            self.message
+                .extend(&segment.as_bytes()[from..end.clamp(start, SIZE)]);
             self.received = number;
             if !self.is_complete && number != 1 && number < self.acknowledged + WINDOW {
                 return None;

@@ -10,7 +10,15 @@ const HEADERS: usize = 56;
 
 fn administration(methods: u128) -> Agents {
     let mut agents = Agents::new(methods as u32);
-    let agent = Agent { port: 1, qp: 1, class: 3, class_version: 2, methods, has_rmpp: true, ..Agent::default() };
+    let agent = Agent {
+        port: 1,
+        qp: 1,
+        class: 3,
+        class_version: 2,
+        methods,
+        has_rmpp: true,
+        ..Agent::default()
+    };
     assert_eq!(agents.register(agent).ok(), Some(0));
     agents
 }
@@ -20,29 +28,52 @@ fn query() -> Vec<u8> {
 }
 
 fn patient(retries: u32) -> Header {
-    Header { timeout_ms: 5000, retries, ..Header::default() }
+    Header {
+        timeout_ms: 5000,
+        retries,
+        ..Header::default()
+    }
 }
 
 /// Runs both until nothing more happens, and gives what the client has got. The server answers with `table`.
 fn exchange(table: &[u8], mut is_lost: impl FnMut() -> bool) -> Vec<Message> {
-    let (mut client, mut server, mut now) = (administration(0), administration(1 << GET_TABLE), Duration::ZERO);
+    let (mut client, mut server, mut now) = (
+        administration(0),
+        administration(1 << GET_TABLE),
+        Duration::ZERO,
+    );
     assert!(client.send(now, 0, patient(20), &query()).is_ok());
     loop {
         for datagram in std::mem::take(&mut client.outbox) {
             _ = !is_lost() && server.receive(now, datagram);
         }
-        for Message { bytes: mut reply, .. } in std::mem::take(&mut server.inbox) {
+        for Message {
+            bytes: mut reply, ..
+        } in std::mem::take(&mut server.inbox)
+        {
             if reply.len() > HEADERS {
                 (reply[3], reply[26]) = (GET_TABLE | 0x80, 1);
-                let header = Header { retries: 20, ..Header::default() };
-                assert!(server.send(now, 0, header, &[&reply[..HEADERS], table].concat()).is_ok());
+                let header = Header {
+                    retries: 20,
+                    ..Header::default()
+                };
+                assert!(
+                    server
+                        .send(now, 0, header, &[&reply[..HEADERS], table].concat())
+                        .is_ok()
+                );
             }
         }
         for datagram in std::mem::take(&mut server.outbox) {
             _ = !is_lost() && client.receive(now, datagram);
         }
         if client.outbox.is_empty() {
-            let Some(next) = client.next_deadline().into_iter().chain(server.next_deadline()).min() else {
+            let Some(next) = client
+                .next_deadline()
+                .into_iter()
+                .chain(server.next_deadline())
+                .min()
+            else {
                 return client.inbox;
             };
             now = next;
@@ -81,23 +112,51 @@ fn a_request_is_repeated_and_then_comes_back() {
 #[test]
 fn what_linux_refuses_is_refused() {
     let mut agents = administration(1 << GET_TABLE);
-    let base = Agent { port: 1, qp: 1, class: 3, class_version: 2, ..Agent::default() };
+    let base = Agent {
+        port: 1,
+        qp: 1,
+        class: 3,
+        class_version: 2,
+        ..Agent::default()
+    };
     for wrong in [
-        Agent { methods: 1 << GET_TABLE, ..base },
+        Agent {
+            methods: 1 << GET_TABLE,
+            ..base
+        },
         Agent { qp: 0, ..base },
         Agent { qp: 2, ..base },
-        Agent { class: 0x81, ..base },
-        Agent { class: 0x32, ..base },
-        Agent { class: 4, has_rmpp: true, ..base },
+        Agent {
+            class: 0x81,
+            ..base
+        },
+        Agent {
+            class: 0x32,
+            ..base
+        },
+        Agent {
+            class: 4,
+            has_rmpp: true,
+            ..base
+        },
     ] {
         assert!(agents.register(wrong).is_err());
     }
-    assert_eq!((0..40).filter(|_| agents.register(base).is_ok()).count(), 31);
+    assert_eq!(
+        (0..40).filter(|_| agents.register(base).is_ok()).count(),
+        31
+    );
 
     let mut send = |header, message: &[u8]| agents.send(Duration::ZERO, 0, header, message).is_ok();
     assert!(!send(patient(0), &query()[..35]));
     assert!(!send(patient(0), &[query(), vec![0]].concat()));
-    assert!(!send(Header { agent: 32, ..patient(0) }, &query()));
+    assert!(!send(
+        Header {
+            agent: 32,
+            ..patient(0)
+        },
+        &query()
+    ));
     assert!(send(patient(0), &query()));
     assert!(!send(patient(0), &query()));
 }

@@ -101,7 +101,8 @@ fn constant_attributes(interface: Option<&str>) -> Vec<(String, String)> {
 }
 
 fn management_nodes() -> impl Iterator<Item = (u8, &'static str)> {
-    (MANAGEMENT_NODES.into_iter()).flat_map(|(port, datagrams, manager)| [(port, datagrams), (port, manager)])
+    (MANAGEMENT_NODES.into_iter())
+        .flat_map(|(port, datagrams, manager)| [(port, datagrams), (port, manager)])
 }
 
 /// Makes the tree under `root`. It holds no secret, so a program can read it whichever user it becomes.

@@ -72,8 +72,12 @@ pub fn live_attributes() -> impl Iterator<Item = LiveAttribute> {
     let of_port = |port| {
         let named = OF_PORT.map(|(name, format)| Source::Port(port, name, format));
         (named.into_iter())
-.chain((0..PKEYS).map(move |index| Source::Pkey(port, index)))
-.chain(COUNTERS.iter().map(move |counter| Source::Counter(port, counter)))
+            .chain((0..PKEYS).map(move |index| Source::Pkey(port, index)))
+            .chain(
+                COUNTERS
+                    .iter()
+                    .map(move |counter| Source::Counter(port, counter)),
+            )
     };
     let of_device = OF_DEVICE.map(|(name, format)| Source::Device(name, format));
     (of_device
@@ -84,7 +88,9 @@ pub fn live_attributes() -> impl Iterator<Item = LiveAttribute> {
 
 /// Whether some live attribute might have this file name. It is quick, and allocates nothing.
 pub fn could_be_live(name: &[u8]) -> bool {
-    let mut known = (OF_DEVICE.iter().map(|it| it.0)).chain(OF_PORT.iter().map(|it| it.0)).chain(COUNTERS.iter().map(|it| it.0));
+    let mut known = (OF_DEVICE.iter().map(|it| it.0))
+        .chain(OF_PORT.iter().map(|it| it.0))
+        .chain(COUNTERS.iter().map(|it| it.0));
     matches!(name, [b'0'..=b'9'] | [b'1', b'0'..=b'5']) || known.any(|it| it.as_bytes() == name)
 }
 
@@ -95,7 +101,9 @@ impl fmt::Display for LiveAttribute {
             Source::Device(name, _) => write!(f, "{DEVICE_PATH}/{name}"),
             Source::Port(port, name, _) => write!(f, "{DEVICE_PATH}/ports/{port}/{name}"),
             Source::Pkey(port, index) => write!(f, "{DEVICE_PATH}/ports/{port}/pkeys/{index}"),
-            Source::Counter(port, (name, ..)) => write!(f, "{DEVICE_PATH}/ports/{port}/counters/{name}"),
+            Source::Counter(port, (name, ..)) => {
+                write!(f, "{DEVICE_PATH}/ports/{port}/counters/{name}")
+            }
         }
     }
 }
@@ -119,7 +127,9 @@ impl LiveAttribute {
             Source::Counter(port, &(_, attribute, offset, size)) => {
                 let data = adapter.counters(port, attribute)?;
                 let bytes = data.iter().skip(offset).take(size);
-                bytes.fold(0, |value, &byte| value << 8 | u64::from(byte)).to_string()
+                bytes
+                    .fold(0, |value, &byte| value << 8 | u64::from(byte))
+                    .to_string()
             }
             Source::Pkey(port, index) => {
                 format!(
