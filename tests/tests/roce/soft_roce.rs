@@ -159,7 +159,13 @@ fn stock_perftest_passes_in_both_directions() {
     with_a_lab(|lab| {
         for loss in [0.02, 0.0] {
             // Without `-o`, perftest asks our side for as many outstanding reads as Soft-RoCE has, which is 128.
-            for test in ["read_bw -o 16 -s 65536", "atomic_bw -o 16", "atomic_bw -o 16 -A CMP_AND_SWAP", "send_bw -s 16384", "write_bw -s 16384"] {
+            for test in [
+                "read_bw -o 16 -s 65536",
+                "atomic_bw -o 16",
+                "atomic_bw -o 16 -A CMP_AND_SWAP",
+                "send_bw -s 16384",
+                "write_bw -s 16384",
+            ] {
                 let program = Program::new(&format!("ib_{test} -x $GID -F -n 100 -t 16"), false);
                 assert_eq!(lab.both_ways(&program, false, loss) > 0, loss > 0.0);
             }
