@@ -3,7 +3,9 @@
 set -euo pipefail
 
 shellcheck tools/guest/boot/*.sh tools/linux/bin/* tests/tests/linux_guest/*.sh
-KCFLAGS=-Werror CFLAGS='-O2 -g -Werror' cargo test --workspace -- --ignored --nocapture linux_guest
+# Only the tests get these variables, since cargo would build some crates again if it saw CFLAGS.
+runner='target."cfg(unix)".runner = ["env", "KCFLAGS=-Werror", "CFLAGS=-O2 -g -Werror"]'
+cargo --config "$runner" test --workspace --tests -- --ignored --nocapture linux_guest
 
 # DKMS, in folders of its own, against the 6.1 headers that the tests have just fetched.
 cache=${EHCA_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/ehca}/guest

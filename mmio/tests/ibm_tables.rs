@@ -42,7 +42,12 @@ fn ours() -> Table {
     {
         let base = layout.base;
         match layout.name {
-            "bar0" | "ehca_error_data" | "ehca_qp_shadow" | "ehca_cq_shadow" => {}
+            // These are our definition.
+            "bar0"
+            | "ehca_error_data"
+            | "ehca_qp_shadow"
+            | "ehca_cq_shadow"
+            | "ehca_wqe_fast_register" => {}
             "ehca_wqe_header" => add(&mut table, layout, ("ehca_wqe", "", base)),
             "ehca_wqe_remote" => add(&mut table, layout, ("ehca_wqe", "u.nud.", base)),
             "ehca_wqe_bind" => add(&mut table, layout, ("ehca_wqe", "u.bind.", base)),

@@ -66,6 +66,9 @@ fn a_new_project_passes_the_readmes_tests(home: &Path, dependency: &str) {
 }
 
 fn the_binary_works_alone(home: &Path) {
+    let (source, mpi) = ("clone/tests/tests/host_verbs/c/mpi.c", home.join("mpi"));
+    let mut mpicc = Command::new("mpicc");
+    run(mpicc.arg("-o").arg(&mpi).arg(home.join(source)));
     for directory in ["clone", "target"] {
         fs::remove_dir_all(home.join(directory)).unwrap();
     }
@@ -79,10 +82,17 @@ fn the_binary_works_alone(home: &Path) {
     let devices = ehca(&["exec", "--", "ibv_devinfo"]);
     assert!(devices.starts_with("hca_id:\tehca0"), "{devices}");
     assert_eq!(devices.matches("PORT_ACTIVE").count(), 2, "{devices}");
+
+    let mpirun = "mpirun --allow-run-as-root -n 4 --oversubscribe --mca pml ucx --mca osc ucx";
+    let settings = "HOME=/ UCX_TLS=rc,self OMPI_MCA_oob_tcp_if_include=lo";
+    let script = format!(r#"{settings} {mpirun} "$0""#);
+    let mpi = mpi.to_str().unwrap();
+    let said = ehca(&["exec", "--require-traffic", "--", "sh", "-c", &script, mpi]);
+    assert_eq!(said.matches(" of 4: 0 wrong").count(), 4, "{said}");
 }
 
 #[test]
-#[ignore = "needs git, ibverbs-utils and a registry, and builds for minutes"]
+#[ignore = "needs git, ibverbs-utils, Open MPI and a registry, and builds for minutes"]
 fn from_a_git_url() {
     let directory = TempDir::new().unwrap();
     let home = directory.path();
@@ -94,7 +104,7 @@ fn from_a_git_url() {
 }
 
 #[test]
-#[ignore = "needs git, ibverbs-utils and a registry, and builds for minutes"]
+#[ignore = "needs git, ibverbs-utils, Open MPI and a registry, and builds for minutes"]
 fn from_the_packaged_crates() {
     let directory = TempDir::new().unwrap();
     let home = directory.path();

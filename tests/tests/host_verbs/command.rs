@@ -34,7 +34,8 @@ fn the_program_starts_with_no_signal_blocked() {
 #[test]
 fn a_signal_goes_to_the_program_and_its_death_comes_back() {
     let sandbox = Sandbox::new();
-    let script = "trap 'echo caught' USR1; echo ready; while :; do sleep 0.02; done";
+    // It has no children, since one that outlived it would keep its directory.
+    let script = "trap 'echo caught' USR1; echo ready; while :; do :; done";
     let mut running = sandbox.ehca(&["exec", "sh", "-c", script]);
     running.wait_for("ready");
     running.signal(Signal::USR1);

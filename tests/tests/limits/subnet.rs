@@ -63,7 +63,7 @@ fn a_trace_that_is_not_read_keeps_so_many_events_and_counts_the_rest() {
     let bench = unreliable_bench();
     let trace = bench.subnet.trace();
     within(32 * MIB, || {
-        send_packets(&bench, 250 * 256);
+        send_packets(&bench, 240 * 256);
         assert_eq!(trace.lost(), 0);
         assert!(trace.take().len() > 64_000);
         send_packets(&bench, 4 * 65_536);

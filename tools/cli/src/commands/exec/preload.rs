@@ -40,10 +40,6 @@ impl Library {
     /// A file on the stage can be loaded from other namespaces and by other users. With no stage, or
     /// no room on it, programs load an anonymous file through `/proc`.
     pub(super) fn unpack(stage: Option<&Stage>) -> anyhow::Result<Self> {
-        ensure!(
-            !BYTES.is_empty(),
-            "this binary has no verbs library: build it for a target with shared libraries"
-        );
         let (size, limit) = (BYTES.len() as u64, getrlimit(Resource::Fsize).current);
         ensure!(
             limit.is_none_or(|limit| size <= limit),

@@ -1,12 +1,20 @@
-//! A long run against a real `ehca serve`, with faults, and with clients coming and going.
+//! A long run against three real `ehca serve`, under faults. On the InfiniBand one, clients come, go and
+//! migrate. The other two talk RoCE to each other. Programs connect by RDMA CM on both links.
 //!
 //! `EHCA_SOAK_SECONDS` sets its length (default 60), and `EHCA_SOAK_CORES` the CPU that the test and the
-//! server may use together (default 1).
+//! servers may use together (default 1).
 
-#[path = "serve/process.rs"]
+#[path = "../roce/machines.rs"]
+mod machines;
+mod migrants;
+#[path = "../serve/process.rs"]
 mod process;
-#[path = "../../device/tests/vfio_user/raw.rs"]
+#[path = "../../../device/tests/vfio_user/raw.rs"]
 mod raw;
+mod rping;
+#[allow(dead_code, reason = "the migration suite uses the rest")]
+#[path = "../migration/vmm.rs"]
+mod vmm;
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -19,12 +27,16 @@ use ehca_driver::{
 };
 use ehca_mmio::hypercall::ReturnCode;
 use fastrand::Rng;
+use migrants::Migrants;
 use process::{Pair, Serve, eventually};
 use raw::{MAP, Raw, SET_IRQS};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::net::{Shutdown, shutdown};
 
 const BUFFER: usize = 64 << 10;
+/// Two residents, one for bad visitors, and three for the migrants.
+const ADAPTERS: usize = 6;
+const ROCE_ADDRESSES: [&str; 2] = ["127.0.0.1", "127.0.0.2"];
 const SAMPLES: usize = 20;
 /// What the allocator's high-water mark may still gain once the first quarter is over.
 const SLACK_KIB: u64 = 256;
@@ -52,34 +64,38 @@ struct Totals {
     transfers: u64,
     bytes: u64,
     clients: u64,
+    migrations: u64,
+    cm_connections: u64,
     faults_fired: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Sample {
-    heap_kib: u64,
+    heap_kib: [u64; 3],
     mappings: usize,
 }
 
 struct Soak {
     serve: Serve,
     control: control::Client,
+    roce: [Serve; 2],
+    migrants: Migrants,
     visitors: Vec<Visitors>,
     random: Rng,
     totals: Totals,
 }
 
-impl Soak {
+impl Totals {
     /// Moves random bytes by a write, a read or a send, and checks all of the target's buffer.
-    fn exchange(&mut self, Pair { a, b }: &Pair) {
-        let (from, to) = if self.random.bool() { (a, b) } else { (b, a) };
-        let start = self.random.usize(..BUFFER);
-        let range = start..self.random.usize(start..=BUFFER);
+    fn exchange(&mut self, random: &mut Rng, Pair { a, b }: &Pair) {
+        let (from, to) = if random.bool() { (a, b) } else { (b, a) };
+        let start = random.usize(..BUFFER);
+        let range = start..random.usize(start..=BUFFER);
         let mut expected = to.buffer.to_vec(..);
-        self.random.fill(&mut expected[range.clone()]);
+        random.fill(&mut expected[range.clone()]);
         from.buffer.write(start, &expected[range.clone()]);
         let [source, target] = [from, to].map(|side| side.buffer.sge(range.clone()));
-        let (work, completing): (_, &[_]) = match self.random.u8(..3) {
+        let (work, completing): (_, &[_]) = match random.u8(..3) {
             0 => (Work::write(source, to.buffer.remote(start)), &[from]),
             1 => (Work::read(target, from.buffer.remote(start)), &[to]),
             _ => {
@@ -92,15 +108,16 @@ impl Soak {
             side.cq.wait().unwrap().ok().unwrap();
         }
         let actual = to.buffer.to_vec(..);
-        assert!(actual == expected, "a wrong byte after {:?}", self.totals);
-        self.totals.transfers += 1;
-        self.totals.bytes += range.len() as u64;
+        assert!(actual == expected, "a wrong byte after {self:?}");
+        self.transfers += 1;
+        self.bytes += range.len() as u64;
     }
 
-    fn change_faults(&mut self) {
-        let faults = self.control.status().unwrap().faults;
-        self.totals.faults_fired += faults.iter().map(|fault| fault.fired).sum::<u64>();
-        self.control.clear_faults().unwrap();
+    fn change_faults(&mut self, random: &mut Rng, serve: &Serve) {
+        let mut control = control::Client::connect(&serve.directory).unwrap();
+        let faults = control.status().unwrap().faults;
+        self.faults_fired += faults.iter().map(|fault| fault.fired).sum::<u64>();
+        control.clear_faults().unwrap();
         let actions = [
             Action::Drop,
             Action::Delay(Duration::from_micros(300)),
@@ -110,11 +127,15 @@ impl Soak {
             Action::LoseInterrupt,
         ];
         for _ in 0..2 {
-            let fault = Fault::new(self.random.choice(actions).unwrap()).rate(0.02);
-            self.control
-                .inject(fault.seed(self.random.u64(..)))
-                .unwrap();
+            let fault = Fault::new(random.choice(actions).unwrap()).rate(0.02);
+            control.inject(fault.seed(random.u64(..))).unwrap();
         }
+    }
+}
+
+impl Soak {
+    fn servers(&self) -> [&Serve; 3] {
+        [&self.serve, &self.roce[0], &self.roce[1]]
     }
 
     fn arrive(&mut self) -> Visitors {
@@ -165,65 +186,104 @@ impl Soak {
         self.totals.clients += 2;
     }
 
+    /// The steps that take long, so that only some rounds have one.
+    fn migrate_or_connect(&mut self) {
+        let ([near, far], side) = (&self.roce, self.random.usize(..2));
+        match self.random.u8(..64) {
+            0 => rping::connect(&self.serve, &self.serve, "127.0.0.1"),
+            1 => rping::connect(near, far, ROCE_ADDRESSES[1]),
+            2..6 => {
+                let mut bytes = vec![0; BUFFER];
+                self.random.fill(&mut bytes);
+                self.migrants.migrate(side, &bytes);
+                self.totals.migrations += 1;
+                return;
+            }
+            _ => return,
+        }
+        self.totals.cm_connections += 1;
+    }
+
     fn round(&mut self, residents: &Pair) {
-        self.change_faults();
+        for serve in [&self.serve, &self.roce[0]] {
+            self.totals.change_faults(&mut self.random, serve);
+        }
         let _unread_trace = (self.random.u8(..8) == 0).then(|| {
             let tracer = control::Client::connect(&self.serve.directory).unwrap();
             tracer.trace(TraceFilter::default()).unwrap()
         });
-        let mut visitors = std::mem::take(&mut self.visitors);
-        if visitors.len() == 3 {
-            let leaving = visitors.swap_remove(self.random.usize(..3));
+        if self.visitors.len() == 3 {
+            let leaving = self.visitors.swap_remove(self.random.usize(..3));
             self.leave(leaving);
         }
-        visitors.push(self.arrive());
+        let arrivals = self.arrive();
+        self.visitors.push(arrivals);
         self.visit_badly();
-        for _ in 0..8 {
-            self.exchange(residents);
-            (visitors.iter()).for_each(|visitors| self.exchange(&visitors.pair));
+        self.migrate_or_connect();
+
+        let [near, far] = (self.roce.each_ref()).map(|it| Context::connect(it.any()).unwrap());
+        let over_roce = Pair::new(&builder(), &near, &far);
+        self.totals.clients += 2;
+        let visitors = self.visitors.iter().map(|visitors| &visitors.pair);
+        let pairs = visitors.chain([residents, &self.migrants.pair, &over_roce]);
+        for pair in std::iter::repeat_n(pairs, 8).flatten() {
+            self.totals.exchange(&mut self.random, pair);
         }
-        self.visitors = visitors;
     }
 
-    /// Sends the visitors away. The server must then hold just the descriptors that it started with.
+    fn descriptors(&self) -> usize {
+        self.servers().map(Serve::descriptors).iter().sum()
+    }
+
+    /// Sends the visitors away. The servers must then hold just the descriptors that they started with.
     fn sample(&mut self, descriptors: usize) -> Sample {
         self.visitors.clear();
-        eventually(|| self.serve.descriptors() == descriptors);
-        assert_eq!(self.control.status().unwrap().adapters.len(), 3);
-        let maps = std::fs::read_to_string(self.serve.proc("maps")).unwrap();
+        eventually(|| self.descriptors() == descriptors);
+        assert_eq!(self.control.status().unwrap().adapters.len(), ADAPTERS);
+        let mappings = self.servers().map(|serve| {
+            let maps = std::fs::read_to_string(serve.proc("maps")).unwrap();
+            maps.matches("/memfd:").count()
+        });
         Sample {
-            heap_kib: self.serve.statistic("RssAnon"),
-            mappings: maps.matches("/memfd:").count(),
+            heap_kib: self.servers().map(|serve| serve.statistic("RssAnon")),
+            mappings: mappings.iter().sum(),
         }
     }
 
-    /// Seconds of CPU that the test and the server have used.
+    /// Seconds of CPU that the test and the servers have used.
     fn cpu_time(&self) -> f64 {
         let nanoseconds = |path| {
             let text = std::fs::read_to_string(path).unwrap();
             text.split(' ').next().unwrap().parse::<f64>().unwrap()
         };
         let own = nanoseconds("/proc/thread-self/schedstat".into());
-        (own + nanoseconds(self.serve.proc("schedstat"))) / 1e9
+        let servers = self.servers().map(|it| nanoseconds(it.proc("schedstat")));
+        (own + servers.iter().sum::<f64>()) / 1e9
     }
 }
 
 #[test]
-#[ignore = "runs for a minute, or for EHCA_SOAK_SECONDS"]
+#[ignore = "needs user namespaces and rdmacm-utils, and runs for a minute or EHCA_SOAK_SECONDS"]
 fn a_long_run_ends_with_no_wrong_byte_and_no_growth() {
+    machines::isolated(soak);
+}
+
+fn soak() {
     let seconds = setting("EHCA_SOAK_SECONDS", 60.0);
     let cores = setting("EHCA_SOAK_CORES", 1.0);
-    let serve = Serve::start(&["--adapters", "3"]);
+    let serve = Serve::start(&["--adapters", &ADAPTERS.to_string()]);
     let residents = serve.pair_with(&builder());
     let mut soak = Soak {
         control: control::Client::connect(&serve.directory).unwrap(),
+        roce: ROCE_ADDRESSES.map(|address| Serve::start(&["--roce", address])),
+        migrants: Migrants::new(&serve, 3, &builder()),
         serve,
         visitors: Vec::new(),
         random: Rng::with_seed(1),
         totals: Totals::default(),
     };
     soak.control.clear_faults().unwrap();
-    let (descriptors, start) = (soak.serve.descriptors(), Instant::now());
+    let (descriptors, start) = (soak.descriptors(), Instant::now());
     let mut samples = Vec::new();
     while samples.len() < SAMPLES {
         soak.round(&residents);
@@ -231,18 +291,21 @@ fn a_long_run_ends_with_no_wrong_byte_and_no_growth() {
         std::thread::sleep(Duration::from_secs_f64((earned - elapsed).max(0.0)));
         if elapsed >= seconds * (samples.len() + 1) as f64 / SAMPLES as f64 {
             let sample = soak.sample(descriptors);
-            println!("{elapsed:6.0} s: {descriptors} descriptors, {sample:?}");
+            eprintln!("{elapsed:6.0} s: {descriptors} descriptors, {sample:?}");
             samples.push(sample);
         }
     }
-    println!("{:?}, in {:.0} s of CPU", soak.totals, soak.cpu_time());
-    assert!(soak.totals.faults_fired > 0);
+    eprintln!("{:?}, in {:.0} s of CPU", soak.totals, soak.cpu_time());
+    let totals = &soak.totals;
+    assert!(totals.faults_fired > 0 && totals.migrations > 0 && totals.cm_connections > 0);
     let (early, late) = (&samples[..SAMPLES / 4], &samples[SAMPLES * 3 / 4..]);
-    let growth = |measure: fn(&Sample) -> u64| {
+    let growth = |measure: &dyn Fn(&Sample) -> u64| {
         let settled = early.iter().map(measure).max().unwrap();
         let end = late.iter().map(measure).min().unwrap();
         end.saturating_sub(settled)
     };
-    assert!(growth(|sample| sample.heap_kib) <= SLACK_KIB);
-    assert_eq!(growth(|sample| sample.mappings as u64), 0);
+    for server in 0..3 {
+        assert!(growth(&|sample| sample.heap_kib[server]) <= SLACK_KIB);
+    }
+    assert_eq!(growth(&|sample| sample.mappings as u64), 0);
 }
