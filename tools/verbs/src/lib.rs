@@ -44,3 +44,9 @@ pub const DIRECTORY_VARIABLE: &str = ehca_sysfs::DIRECTORY_VARIABLE;
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(|poison| poison.into_inner())
 }
+
+/// The seeds of a test that feeds damaged input. `EHCA_FUZZ_ROUNDS` multiplies their number.
+#[cfg(test)]
+fn seeds(count: u64) -> std::ops::Range<u64> {
+    0..count * std::env::var("EHCA_FUZZ_ROUNDS").map_or(1, |factor| factor.parse().unwrap())
+}

@@ -447,7 +447,7 @@ fn only_the_infiniband_port_space_takes_a_transport() {
 /// A guest can send anything. Each datagram here is a real one with a few bytes changed.
 #[test]
 fn damaged_datagrams_leave_a_manager_working_and_its_timers_finite() {
-    for seed in 0..300 {
+    for seed in crate::seeds(300) {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut pair = Pair::new([space::TCP, space::UDP][seed as usize % 2], seed, 0.0);
         let (listener, client, (child, _)) = (pair.listener, pair.client, pair.request());

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use zerocopy::IntoBytes;
+
 use super::abi::Header;
-use super::agents::{Agent, Agents, Message};
+use super::agents::{Agent, Agents, Datagram, Message};
 
 const GET_TABLE: u8 = 0x12;
 const HEADERS: usize = 56;
@@ -36,7 +38,8 @@ fn patient(retries: u32) -> Header {
 }
 
 /// Runs both until nothing more happens, and gives what the client has got. The server answers with `table`.
-fn exchange(table: &[u8], mut is_lost: impl FnMut() -> bool) -> Vec<Message> {
+/// `is_lost` sees each datagram, and may change it.
+fn exchange(table: &[u8], mut is_lost: impl FnMut(&mut Datagram) -> bool) -> Vec<Message> {
     let (mut client, mut server, mut now) = (
         administration(0),
         administration(1 << GET_TABLE),
@@ -44,8 +47,8 @@ fn exchange(table: &[u8], mut is_lost: impl FnMut() -> bool) -> Vec<Message> {
     );
     assert!(client.send(now, 0, patient(20), &query()).is_ok());
     loop {
-        for datagram in std::mem::take(&mut client.outbox) {
-            _ = !is_lost() && server.receive(now, datagram);
+        for mut datagram in std::mem::take(&mut client.outbox) {
+            _ = !is_lost(&mut datagram) && server.receive(now, datagram);
         }
         for Message {
             bytes: mut reply, ..
@@ -57,15 +60,12 @@ fn exchange(table: &[u8], mut is_lost: impl FnMut() -> bool) -> Vec<Message> {
                     retries: 20,
                     ..Header::default()
                 };
-                assert!(
-                    server
-                        .send(now, 0, header, &[&reply[..HEADERS], table].concat())
-                        .is_ok()
-                );
+                // A damaged request can give a reply that is refused.
+                _ = server.send(now, 0, header, &[&reply[..HEADERS], table].concat());
             }
         }
-        for datagram in std::mem::take(&mut server.outbox) {
-            _ = !is_lost() && client.receive(now, datagram);
+        for mut datagram in std::mem::take(&mut server.outbox) {
+            _ = !is_lost(&mut datagram) && client.receive(now, datagram);
         }
         if client.outbox.is_empty() {
             let Some(next) = client
@@ -89,7 +89,7 @@ fn a_table_of_any_length_arrives_whole_and_once() {
     for length in [0, 8, 200, 201, 400, 13_000, 13_001, 40_000] {
         let table: Vec<_> = (0..length).map(|_| random.u8(..)).collect();
         for loss in [0.0, 0.02] {
-            let messages = exchange(&table, || random.f32() < loss);
+            let messages = exchange(&table, |_| random.f32() < loss);
             assert_eq!(messages.len(), 1, "{length} bytes");
             assert_eq!(messages[0].header.status, 0, "{length} bytes, {loss} lost");
             assert!(messages[0].bytes[HEADERS..] == table, "{length} bytes");
@@ -98,9 +98,28 @@ fn a_table_of_any_length_arrives_whole_and_once() {
 }
 
 #[test]
+fn an_exchange_of_damaged_datagrams_ends() {
+    for seed in crate::seeds(300) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (table, mut sent) = (vec![0; random.usize(..5000)], 0);
+        let messages = exchange(&table, |datagram| {
+            sent += 1;
+            assert!(sent < 100_000, "seed {seed}");
+            if random.u8(..8) == 0 {
+                let byte = [random.u8(..), random.u8(..4)][random.usize(..2)];
+                datagram.mad.as_mut_bytes()[random.usize(..HEADERS)] = byte;
+            }
+            false
+        });
+        assert!(messages.len() <= sent, "seed {seed}");
+        assert!(!messages.is_empty(), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_request_is_repeated_and_then_comes_back() {
     let mut sent = 0;
-    let messages = exchange(&[], || {
+    let messages = exchange(&[], |_| {
         sent += 1;
         true
     });
