@@ -8,6 +8,8 @@ use super::{attributes, numbers, objects};
 fn every_offset_size_and_number_is_the_headers() {
     let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
     for (expression, value) in [attributes::facts(), numbers::facts(), objects::facts()].concat() {
+        // Some of the header's numbers are negative.
+        let value = value.cast_signed();
         source += &format!("_Static_assert({expression} == {value}, \"{expression}\");\n");
     }
     let mut compiler = Command::new("cc");
