@@ -301,7 +301,7 @@ impl Burst {
                 Answer::Atomic { .. } => 3,
             },
         };
-        headers + (self.payload.length + 3) / 4
+        headers + self.payload.length.div_ceil(4)
     }
 
     /// Whether it ends a message that completes a receive.

@@ -219,8 +219,16 @@ static int ehca_resize_locked(struct ehca_cq *cq, int entries)
 static int ehca_resize_cq(struct ibv_cq *ibv_cq, int entries)
 {
 	struct ehca_cq *cq = to_cq(ibv_cq);
+	struct ibv_port_attr port;
 	int err;
 
+	/*
+	 * Hardware has completed a short request by the time its program can resize. Our adapter
+	 * may be waiting for a CPU, but takes up what was posted before it answers any query.
+	 */
+	err = ibv_query_port(ibv_cq->context, 1, &port);
+	if (err)
+		return err;
 	pthread_spin_lock(&cq->lock);
 	err = ehca_resize_locked(cq, entries);
 	pthread_spin_unlock(&cq->lock);

@@ -160,9 +160,7 @@ impl Nodes {
                     .unregister(inode, u32::read_from_bytes(argument).expect(SIZED));
             }
             abi::REGISTER_OLD => {
-                let asked = OldRegistration::read_from_bytes(argument)
-                    .ok()
-                    .expect(SIZED);
+                let asked = OldRegistration::read_from_bytes(argument).expect(SIZED);
                 let agent = Agent {
                     qp: asked.qp.into(),
                     class: asked.class,
@@ -175,7 +173,7 @@ impl Nodes {
                 (agent, OLD_HEADER_SIZE)
             }
             _ => {
-                let asked = Registration::read_from_bytes(argument).ok().expect(SIZED);
+                let asked = Registration::read_from_bytes(argument).expect(SIZED);
                 if asked.flags & !USER_RMPP != 0 {
                     argument[offset_of!(Registration, flags)..][..4]
                         .copy_from_slice(USER_RMPP.as_bytes());
