@@ -57,7 +57,7 @@ pub(crate) struct Pace {
 impl Pace {
     pub(crate) const CURRENT: Self = Self {
         send_window: 64,
-        turn: 64,
+        turn: 128,
         step: 512,
     };
 }

@@ -301,7 +301,8 @@ impl Burst {
                 Answer::Atomic { .. } => 3,
             },
         };
-        headers + self.payload.length.div_ceil(4)
+        // A length is at most 2^31, so this needs none of `div_ceil`'s care about overflow.
+        headers + ((self.payload.length + 3) >> 2)
     }
 
     /// Whether it ends a message that completes a receive.

@@ -172,7 +172,18 @@ impl<T> Table<T> {
 
     #[inline]
     pub(super) fn get_mut(&mut self, number: u32) -> Option<&mut T> {
-        let position = self.position(number);
+        // Each completion comes here, and going by `position` would check the bounds twice.
+        let position = match u64::from(number).wrapping_sub(self.first) {
+            position if position < self.slots.len() as u64 => position as usize,
+            _ => return self.scattered_mut(number),
+        };
+        self.slots[position].value.as_mut()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn scattered_mut(&mut self, number: u32) -> Option<&mut T> {
+        let position = self.scattered_position(number);
         self.slots.get_mut(position)?.value.as_mut()
     }
 

@@ -140,6 +140,17 @@ impl Requester {
         self.start_at(self.high_psn);
     }
 
+    /// How many requests at the front of the window have every packet acknowledged.
+    #[inline]
+    fn acknowledged(&self) -> usize {
+        let is_awaited = |started: &Started| started.covers(self.unacked);
+        match self.window.last() {
+            // One ACK usually answers the whole batch, which then needs no search.
+            Some(last) if last.first_psn + last.packets == self.unacked => self.window.len(),
+            _ => (self.window.iter().position(is_awaited)).unwrap_or(self.window.len()),
+        }
+    }
+
     /// Follows the removal of requests from the window.
     #[inline]
     fn recount_fetches(&mut self) {
@@ -310,14 +321,12 @@ impl QueuePair {
 
     /// Completes each request at the front of the window that is acknowledged or has failed.
     fn retire(&mut self, host: &mut impl Host) {
-        let (unacked, mut done) = (self.requester.unacked, 0);
-        for started in (self.requester.window.iter()).take_while(|started| !started.covers(unacked))
-        {
+        let done = self.requester.acknowledged();
+        for (place, started) in self.requester.window[..done].iter().enumerate() {
             if started.signalled {
-                let entry = self.requester.completed + done as u64;
+                let entry = self.requester.completed + place as u64;
                 self.write_completion(entry, started, Status::SUCCESS, host);
             }
-            done += 1;
         }
         let requester = &mut self.requester;
         requester.window.drain(..done);
