@@ -119,10 +119,16 @@ impl Adapters {
     #[inline]
     pub(super) fn notify(&mut self, faults: &mut Faults) {
         while let Some(index) = self.scheduler.next_to_notify() {
-            if let Some(node) = &mut self.nodes[index] {
-                node.hca.notify(faults, &mut *node.sink);
-                self.scheduler.update(index, node.hca.outlook());
-            }
+            self.notify_one(index, faults);
+        }
+    }
+
+    /// Most calls owe no interrupt, so this stays out of their way.
+    #[inline(never)]
+    fn notify_one(&mut self, index: usize, faults: &mut Faults) {
+        if let Some(node) = &mut self.nodes[index] {
+            node.hca.notify(faults, &mut *node.sink);
+            self.scheduler.update(index, node.hca.outlook());
         }
     }
 }

@@ -117,7 +117,7 @@ fn mailbox_index(offset: u64) -> usize {
 
 impl Hca {
     /// The word that holds the byte at `offset`.
-    #[inline]
+    #[inline(always)]
     fn word(&self, bar: Bar, offset: u64) -> Word {
         let (offset, page) = (offset & !7, offset / PAGE_SIZE);
         let owner = match bar {

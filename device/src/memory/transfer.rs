@@ -90,15 +90,21 @@ fn remote(map: &Map, address: u64) -> Option<Remote> {
 }
 
 impl Memory {
-    /// A copy of a payload that is in this memory.
-    pub(crate) fn gather(&self, spans: &[Span], payload: Payload) -> Result<Vec<u8>, Unreachable> {
-        let mut bytes = vec![0; payload.length as usize];
-        self.gather_into(spans, payload, &mut bytes)?;
+    /// Copies a payload that is in this memory to some part of `room`, and gives that part.
+    pub(crate) fn gather_in<'a>(
+        &self,
+        spans: &[Span],
+        payload: Payload,
+        room: &'a mut Vec<u8>,
+    ) -> Result<&'a [u8], Unreachable> {
+        let first = runs(spans, payload).next().unwrap_or_default();
+        let bytes = room_like(room, first.address, payload.length as usize);
+        self.gather_into(spans, payload, bytes)?;
         Ok(bytes)
     }
 
-    /// The same, into room that is just as long.
-    pub(crate) fn gather_into(
+    /// Copies a payload that is in this memory to room that is just as long.
+    fn gather_into(
         &self,
         spans: &[Span],
         payload: Payload,
@@ -135,7 +141,7 @@ impl Memory {
             ..Payload::run(0, 8)
         };
         let mut old = [0; 8];
-        old.copy_from_slice(&self.gather(spans, whole)?);
+        self.gather_into(spans, whole, &mut old)?;
         self.scatter(spans, &update(old)).map(|()| old)
     }
 

@@ -372,10 +372,7 @@ impl Switch {
             Data::Bytes(bytes) => Ok(&bytes[payload.start as usize..][..length]),
             Data::Spans(spans) => {
                 let lender = transit.lender().expect("spans have a sender");
-                room.resize(room.len().max(length), 0);
-                let (memory, room) = (&self.adapters.enter(lender).memory, &mut room[..length]);
-                memory.gather_into(spans, payload, room)?;
-                Ok(room)
+                (self.adapters.enter(lender).memory).gather_in(spans, payload, room)
             }
         }
     }
