@@ -37,6 +37,16 @@ const BUFFER: usize = 64 << 10;
 /// Two residents, one for bad visitors, and three for the migrants.
 const ADAPTERS: usize = 6;
 const ROCE_ADDRESSES: [&str; 2] = ["127.0.0.1", "127.0.0.2"];
+const ACTIONS: &[Action] = &[
+    Action::LoseInterrupt,
+    Action::Drop,
+    Action::Delay(Duration::from_micros(300)),
+    Action::Duplicate,
+    Action::Reorder,
+    Action::Corrupt,
+];
+/// For `rping`, which waits for events, and so would never get over a lost interrupt.
+const PACKET_ACTIONS: &[Action] = ACTIONS.split_at(1).1;
 const SAMPLES: usize = 20;
 /// What the allocator's high-water mark may still gain once the first quarter is over.
 const SLACK_KIB: u64 = 256;
@@ -76,10 +86,11 @@ struct Sample {
 }
 
 struct Soak {
+    /// They need their server to free what they have, and so are dropped before it.
+    migrants: Migrants,
     serve: Serve,
     control: control::Client,
     roce: [Serve; 2],
-    migrants: Migrants,
     visitors: Vec<Visitors>,
     random: Rng,
     totals: Totals,
@@ -113,21 +124,13 @@ impl Totals {
         self.bytes += range.len() as u64;
     }
 
-    fn change_faults(&mut self, random: &mut Rng, serve: &Serve) {
+    fn change_faults(&mut self, random: &mut Rng, serve: &Serve, actions: &[Action]) {
         let mut control = control::Client::connect(&serve.directory).unwrap();
         let faults = control.status().unwrap().faults;
         self.faults_fired += faults.iter().map(|fault| fault.fired).sum::<u64>();
         control.clear_faults().unwrap();
-        let actions = [
-            Action::Drop,
-            Action::Delay(Duration::from_micros(300)),
-            Action::Duplicate,
-            Action::Reorder,
-            Action::Corrupt,
-            Action::LoseInterrupt,
-        ];
         for _ in 0..2 {
-            let fault = Fault::new(random.choice(actions).unwrap()).rate(0.02);
+            let fault = Fault::new(*random.choice(actions).unwrap()).rate(0.02);
             control.inject(fault.seed(random.u64(..))).unwrap();
         }
     }
@@ -188,8 +191,12 @@ impl Soak {
 
     /// The steps that take long, so that only some rounds have one.
     fn migrate_or_connect(&mut self) {
-        let ([near, far], side) = (&self.roce, self.random.usize(..2));
-        match self.random.u8(..64) {
+        let (choice, side) = (self.random.u8(..64), self.random.usize(..2));
+        if choice < 2 {
+            self.change_faults(PACKET_ACTIONS);
+        }
+        let [near, far] = &self.roce;
+        match choice {
             0 => rping::connect(&self.serve, &self.serve, "127.0.0.1"),
             1 => rping::connect(near, far, ROCE_ADDRESSES[1]),
             2..6 => {
@@ -204,10 +211,14 @@ impl Soak {
         self.totals.cm_connections += 1;
     }
 
-    fn round(&mut self, residents: &Pair) {
+    fn change_faults(&mut self, actions: &[Action]) {
         for serve in [&self.serve, &self.roce[0]] {
-            self.totals.change_faults(&mut self.random, serve);
+            self.totals.change_faults(&mut self.random, serve, actions);
         }
+    }
+
+    fn round(&mut self, residents: &Pair) {
+        self.change_faults(ACTIONS);
         let _unread_trace = (self.random.u8(..8) == 0).then(|| {
             let tracer = control::Client::connect(&self.serve.directory).unwrap();
             tracer.trace(TraceFilter::default()).unwrap()
@@ -271,6 +282,7 @@ fn a_long_run_ends_with_no_wrong_byte_and_no_growth() {
 fn soak() {
     let seconds = setting("EHCA_SOAK_SECONDS", 60.0);
     let cores = setting("EHCA_SOAK_CORES", 1.0);
+    rping::prepare();
     let serve = Serve::start(&["--adapters", &ADAPTERS.to_string()]);
     let residents = serve.pair_with(&builder());
     let mut soak = Soak {
@@ -282,6 +294,8 @@ fn soak() {
         random: Rng::with_seed(1),
         totals: Totals::default(),
     };
+    // A server opens one descriptor for good when its first client asks for interrupts.
+    let _roce_residents = (soak.roce.each_ref()).map(|it| Context::connect(it.any()).unwrap());
     soak.control.clear_faults().unwrap();
     let (descriptors, start) = (soak.descriptors(), Instant::now());
     let mut samples = Vec::new();

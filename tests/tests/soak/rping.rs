@@ -12,6 +12,13 @@ fn rping(serve: &Serve, arguments: &[&str]) -> Command {
     command
 }
 
+/// Gives the namespace an IPv4 address. With only IPv6 ones, `getaddrinfo` would hand `rping` a mapped IPv6 address.
+pub(crate) fn prepare() {
+    let mut ip = Command::new("ip");
+    ip.args(["address", "add", "192.0.2.1/24", "dev", "switch"]);
+    assert!(ip.status().unwrap().success());
+}
+
 /// Runs a client on `from`'s subnet against a server on `to`'s, which it reaches at `address`.
 pub(crate) fn connect(from: &Serve, to: &Serve, address: &str) {
     let mut server = rping(to, &["-s"]);
