@@ -50,7 +50,7 @@ impl Adapter {
         &self.0.subnet
     }
 
-    /// A call that is no input: no recording needs it.
+    /// Calls the adapter in a way that recordings leave out.
     fn with<T>(&self, call: impl FnOnce(&mut Hca) -> T) -> T {
         (self.subnet().lock().fabric).with(self.index(), |hca, _| call(hca))
     }

@@ -57,7 +57,8 @@ pub struct RingEntry {
     pub slot: u32,
     /// Its DMA address.
     pub address: u64,
-    /// `outstanding` or `unread`; `done` or `written`; or `unannounced` if the ring has never come so far.
+    /// `outstanding` or `done` in a work queue, `unread` or `done` in a completion queue, and `written` in an
+    /// event queue. It is `unannounced` if the adapter has not reached the slot yet.
     pub state: String,
     /// Its members that are not 0.
     pub contents: String,

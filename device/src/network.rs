@@ -61,7 +61,8 @@ pub(crate) struct Arrival {
     pub(crate) size: usize,
 }
 
-/// Numbers that follow from a seed, and that nobody can tell from the earlier ones without it.
+/// A pseudo-random series. A replay gets the same one from the seed, and without the seed it cannot be
+/// predicted.
 #[derive(Clone, Copy)]
 pub(crate) struct Draws {
     key: [u64; 2],

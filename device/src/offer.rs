@@ -104,7 +104,7 @@ impl Offer {
 }
 
 impl Offer {
-    /// With so few queues, BAR2 fits the 2 MiB that firmware reserves behind an empty hot-plug port.
+    /// Few enough queues that BAR2 fits the 2 MiB that firmware reserves behind an empty hot-plug port.
     pub(crate) const SMALL_BAR: Self = Self {
         queue_pairs: 256 - FIRST_QP,
         completion_queues: 255,

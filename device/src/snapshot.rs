@@ -9,9 +9,9 @@ use crate::saved::{Content, subnet as format};
 use crate::subnet::Subnet;
 
 /// Saved state names an offer as a recording does.
-struct Named;
+struct RecordedNames;
 
-impl Offers for Named {
+impl Offers for RecordedNames {
     fn save(offer: &Offer) -> format::Offer {
         let members = offers::describe(offer).into_iter();
         members.map(|(name, value)| (name.into(), value)).collect()
@@ -31,7 +31,7 @@ impl Offers for Named {
     }
 }
 
-/// Peers on other machines would neither wait nor go back in time.
+/// RoCE rules out snapshots, since peers on other machines cannot be paused or rolled back.
 fn require_no_network(fabric: &Fabric) -> Result<(), Error> {
     require(
         fabric.network().is_none(),
@@ -45,7 +45,7 @@ impl Subnet {
     pub fn save(&self) -> Result<Vec<u8>, Error> {
         let state = self.lock();
         require_no_network(&state.fabric)?;
-        let saved = state.fabric.save::<Named>();
+        let saved = state.fabric.save::<RecordedNames>();
         drop(state);
         Content::Subnet(Box::new(saved)).to_bytes()
     }
@@ -71,7 +71,7 @@ impl Subnet {
         match Content::from_bytes(saved)? {
             Content::Subnet(saved) => self.restore_with(|fabric| {
                 require_no_network(fabric)?;
-                fabric.restore::<Named>(&saved)
+                fabric.restore::<RecordedNames>(&saved)
             }),
             other => Err(other.is_not("a subnet")),
         }
@@ -140,12 +140,16 @@ impl Adapter {
         wrap: impl FnOnce(Box<format::Adapter>) -> Content,
     ) -> Result<Vec<u8>, Error> {
         let fabric = &mut self.subnet().lock().fabric;
-        let bytes = wrap(Box::new(fabric.save_adapter::<Named>(self.index())?)).to_bytes()?;
+        let bytes = wrap(Box::new(
+            fabric.save_adapter::<RecordedNames>(self.index())?,
+        ))
+        .to_bytes()?;
         fabric.mark_saved(self.index());
         Ok(bytes)
     }
 
     pub(crate) fn restore_from(&self, saved: &format::Adapter) -> Result<(), Error> {
-        (self.subnet()).restore_with(|fabric| fabric.restore_adapter::<Named>(self.index(), saved))
+        (self.subnet())
+            .restore_with(|fabric| fabric.restore_adapter::<RecordedNames>(self.index(), saved))
     }
 }

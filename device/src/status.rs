@@ -233,7 +233,7 @@ pub struct KeyStatus {
     pub length: u64,
     /// The names of its rights. Local read needs none.
     pub rights: Vec<String>,
-    /// Why it grants nothing.
+    /// Why the key gives no access, as when its region is half-registered or its window is not bound.
     pub defect: Option<String>,
 }
 
@@ -276,8 +276,9 @@ pub struct FaultStatus {
 }
 
 impl Status {
-    /// What the adapters can add to the failure of a test, apart from their mistakes: the last five each of
-    /// troubles and, if the test has `waited` in vain, of reasons why no completion or event came.
+    /// Lines that may explain why a test failed: the last five errors, stalls and refusals. If the test has
+    /// `waited` in vain, up to five reasons follow why no completion or event came. Driver mistakes are left
+    /// out.
     pub fn notes(&self, waited: bool) -> Vec<String> {
         let (mut troubles, mut silences) = (Vec::new(), Vec::new());
         for adapter in &self.adapters {

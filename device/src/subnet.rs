@@ -25,12 +25,13 @@ use crate::time::{NEVER, nanos};
 use crate::trace::Trace;
 use crate::udp::Receiver;
 
-/// Enough for hundreds of 2 GiB messages. It ends a guest that writes its own work for ever.
-const MOST_STEPS: u32 = 1 << 22;
+/// The most steps in one `advance`: enough for hundreds of 2 GiB messages. Without it, a guest whose writes
+/// post more work could keep the call from returning.
+const MAX_STEPS: u32 = 1 << 22;
 /// How often a step lets other threads go first, since the mutex alone would starve them.
-const MOST_YIELDS: u32 = 256;
+const MAX_YIELDS: u32 = 256;
 /// A step takes no more from the network once it has so many datagrams, and then acknowledges them.
-const MOST_DATAGRAMS: usize = 128;
+const MAX_DATAGRAMS: usize = 128;
 
 /// Adapters, the switches between them and a subnet manager. Clones are the same subnet.
 ///
@@ -47,7 +48,7 @@ struct Shared {
     wake_or_datagram: OnceLock<OwnedFd>,
 }
 
-/// The core, and what the doors keep beside it under the same lock.
+/// The core, and the I/O state that is kept under the same lock.
 #[derive(Default)]
 pub(crate) struct State {
     pub(crate) fabric: Fabric,
@@ -55,8 +56,8 @@ pub(crate) struct State {
     receiver: Option<Box<Receiver>>,
     /// By adapter index.
     members: Vec<Weak<Membership>>,
-    /// What the last step said, while no wake-up has corrected it.
-    promised: Option<Step>,
+    /// What the last step returned, if its caller may be asleep on it and has not been woken since.
+    asleep_on: Option<Step>,
     /// The wake descriptor has been signalled.
     woken: bool,
 }
@@ -94,11 +95,11 @@ impl State {
         };
         self.fabric.advance_clock(now);
         // A datagram may be what has woken the stepper.
-        let (mut count, has_slept) = (0, self.promised.is_some());
+        let (mut count, has_slept) = (0, self.asleep_on.is_some());
         if has_slept {
-            receiver.rest();
+            receiver.look_at_once();
         }
-        while count < MOST_DATAGRAMS
+        while count < MAX_DATAGRAMS
             && let Some((arrival, datagrams)) = receiver.next(now)
         {
             count += self.fabric.arrive(&arrival, datagrams);
@@ -121,7 +122,7 @@ impl State {
             self.record(has_changed.then_some(Input::Step { busy }));
         }
         let step = self.outlook();
-        self.promised = (!step.busy && !step.polling).then_some(step);
+        self.asleep_on = (!step.busy && !step.polling).then_some(step);
         step
     }
 }
@@ -181,10 +182,10 @@ impl Subnet {
     pub(crate) fn wake_stepper(&self, state: &mut State) {
         if let Some(wake) = self.0.wake.get()
             && state
-                .promised
-                .is_some_and(|promised| promised != state.outlook())
+                .asleep_on
+                .is_some_and(|asleep_on| asleep_on != state.outlook())
         {
-            (state.promised, state.woken) = (None, true);
+            (state.asleep_on, state.woken) = (None, true);
             // It fails only when the count is full, and then it is readable already.
             _ = rustix::io::write(wake, &1_u64.to_ne_bytes());
         }
@@ -221,12 +222,12 @@ impl Subnet {
 
     /// Does a bounded amount of work at time `now`, counted from any fixed origin.
     pub fn step(&self, now: Duration) -> Step {
-        self.step_and_tell(now).0
+        self.step_and_report_work(now).0
     }
 
     /// A step that also says whether any work was done.
-    pub(crate) fn step_and_tell(&self, now: Duration) -> (Step, bool) {
-        for _ in 0..MOST_YIELDS {
+    pub(crate) fn step_and_report_work(&self, now: Duration) -> (Step, bool) {
+        for _ in 0..MAX_YIELDS {
             if self.0.waiters.load(Ordering::Relaxed) == 0 {
                 break;
             }
@@ -256,7 +257,7 @@ impl Subnet {
     pub fn advance(&self, time: Duration) {
         let mut now = self.now();
         let end = Duration::from_nanos(nanos(now.saturating_add(time)));
-        for _ in 0..MOST_STEPS {
+        for _ in 0..MAX_STEPS {
             let step = self.step(now);
             if !step.busy {
                 if now == end {
@@ -380,7 +381,7 @@ impl Subnet {
     }
 
     /// Makes BAR2 2 MiB in place of 1 GiB, so that it fits a hot-plug port's default window. Each adapter then
-    /// has 252 queue pairs and 255 completion queues. Call it first of all.
+    /// has 252 queue pairs and 255 completion queues. Call it before any adapter, fault or recording.
     pub fn use_small_bar(&self) -> Result<(), Error> {
         let mut state = self.lock();
         require(

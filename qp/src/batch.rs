@@ -93,7 +93,7 @@ impl Volume {
         Self { packets, words }
     }
 
-    /// What takes it off a total again.
+    /// Its negative, so that adding this to a wrapping total subtracts it.
     pub fn negated(self) -> Self {
         Self {
             packets: self.packets.wrapping_neg(),

@@ -33,7 +33,7 @@ impl Record {
         })
     }
 
-    /// The bits in each of its members, in the order of the component mask.
+    /// The width in bits of each member, in the order of the component mask.
     fn widths(self) -> &'static [usize] {
         match self {
             Self::Node => &[16, 16, 8, 8, 8, 8, 64, 64, 64, 16, 16, 32, 8, 24, 512],

@@ -1,7 +1,6 @@
 //! Multicast groups and their members.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeInclusive;
 
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -9,6 +8,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use super::mad::Refusal;
 use super::query::{FULL_MEMBER, PortInfo, Query, same_partition};
 use super::selector::{LIFETIME, MTU, RATE};
+use crate::agent::port_info::MULTICAST_LIDS;
 
 /// Bits of the component mask. A bounded quantity has two: the selector's and the value's.
 mod component {
@@ -29,7 +29,6 @@ mod component {
     pub(super) const TO_CREATE: u64 = QKEY | PKEY | SERVICE_LEVEL | FLOW_LABEL | TRAFFIC_CLASS;
 }
 
-pub(super) const MLIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
 /// The most groups that one port can be in, so that no guest uses up the MLIDs alone.
 pub(super) const GROUPS_PER_PORT: usize = 1024;
 /// The join states that create a group and keep it alive: full member, and send-only full member.
@@ -249,11 +248,13 @@ impl Groups {
 
     /// Gives a new group its MLID. They are taken in turn, so that a stale one rarely has an owner.
     fn add(&mut self, mut record: MemberRecord) -> Option<&mut Group> {
-        if self.mlids.len() == MLIDS.len() {
+        if self.mlids.len() == MULTICAST_LIDS.len() {
             return None;
         }
-        let later = (self.last_mlid + 1).max(*MLIDS.start())..=*MLIDS.end();
-        let mlid = later.chain(MLIDS).find(|&mlid| self.mlids.insert(mlid))?;
+        let later = (self.last_mlid + 1).max(*MULTICAST_LIDS.start())..=*MULTICAST_LIDS.end();
+        let mlid = later
+            .chain(MULTICAST_LIDS)
+            .find(|&mlid| self.mlids.insert(mlid))?;
         self.last_mlid = mlid;
         record.mlid.set(mlid);
         if record.mgid == Gid::default() {

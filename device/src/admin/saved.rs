@@ -4,8 +4,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Administrator;
 use super::mad::Mad;
-use super::multicast::{Group, Groups, MLIDS, MemberRecord};
-use super::transfers::{MOST_BYTES, Transfer, Transfers};
+use super::multicast::{Group, Groups, MemberRecord};
+use super::transfers::{MAX_BYTES, Transfer, Transfers};
+use crate::agent::port_info::MULTICAST_LIDS;
 use crate::saved::{Inconsistency, check, management, subnet as format};
 
 /// Groups that have been checked.
@@ -28,7 +29,8 @@ impl Group {
 
     fn restore(saved: &format::Group) -> Result<Self, Inconsistency> {
         let record = MemberRecord::read_from_bytes(&saved.record).ok();
-        let is_valid = |it: &MemberRecord| it.mgid[0] == 0xff && MLIDS.contains(&it.mlid.get());
+        let is_valid =
+            |it: &MemberRecord| it.mgid[0] == 0xff && MULTICAST_LIDS.contains(&it.mlid.get());
         check(
             (saved.members.iter()).all(|(_, state)| (1..=0xf).contains(state)),
             "a port has no valid join state",
@@ -82,7 +84,10 @@ impl Administrator {
     }
 
     pub(crate) fn restore(saved: &[format::Group], last_mlid: u16) -> Result<Self, Inconsistency> {
-        check(last_mlid <= *MLIDS.end(), "the last MLID is out of range")?;
+        check(
+            last_mlid <= *MULTICAST_LIDS.end(),
+            "the last MLID is out of range",
+        )?;
         let mut groups = Groups {
             last_mlid,
             ..Groups::default()
@@ -128,7 +133,7 @@ impl Administrator {
                 sent: transfer.sent,
             });
         }
-        check(self.transfers.bytes() <= MOST_BYTES, BAD_TABLE)
+        check(self.transfers.bytes() <= MAX_BYTES, BAD_TABLE)
     }
 
     pub(crate) fn save_memberships(&self, lids: [u16; 2]) -> impl Iterator<Item = format::Group> {

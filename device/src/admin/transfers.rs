@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 use super::mad::{DATA_SIZE, Mad};
 
 /// Beyond these the oldest transfer is forgotten. The paths between all ports of a full subnet take 17 MB.
-const MOST_TRANSFERS: usize = 1024;
-pub(super) const MOST_BYTES: usize = 64 << 20;
-const MOST_FOR_A_PORT: usize = 16;
+const MAX_TRANSFERS: usize = 1024;
+pub(super) const MAX_BYTES: usize = 64 << 20;
+const MAX_FOR_A_PORT: usize = 16;
 /// The most segments that one acknowledgement releases. Linux asks for 64.
 const LARGEST_WINDOW: u32 = 1024;
 
@@ -66,10 +66,10 @@ impl Transfers {
 
     fn trim(&mut self, lid: u16) {
         let own = (0..self.0.len()).filter(|&index| self.0[index].lid == lid);
-        if let Some(oldest) = own.rev().nth(MOST_FOR_A_PORT) {
+        if let Some(oldest) = own.rev().nth(MAX_FOR_A_PORT) {
             self.0.remove(oldest);
         }
-        while self.0.len() > MOST_TRANSFERS || self.bytes() > MOST_BYTES {
+        while self.0.len() > MAX_TRANSFERS || self.bytes() > MAX_BYTES {
             self.0.pop_front();
         }
     }

@@ -10,6 +10,7 @@ use super::smp::{Refusal, Smp};
 
 pub(crate) const DEFAULT_PREFIX: u64 = 0xfe80 << 48;
 pub(crate) const LAST_UNICAST_LID: u16 = 0xbfff;
+pub(crate) const MULTICAST_LIDS: std::ops::RangeInclusive<u16> = 0xc000..=0xfffe;
 
 /// Bits of the capability mask.
 pub(crate) mod capability {

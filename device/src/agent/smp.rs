@@ -9,6 +9,8 @@ pub(crate) const DIRECTED: u8 = 0x81;
 
 /// The LID of a packet that follows a directed route.
 pub(crate) const PERMISSIVE_LID: u16 = 0xffff;
+/// The Q_Key of every QP1.
+pub(crate) const MANAGEMENT_QKEY: u32 = 0x8001_0000;
 
 const GET: u8 = 0x01;
 const SET: u8 = 0x02;

@@ -7,7 +7,7 @@ use crate::status::{FaultStatus, Status};
 
 impl Fabric {
     pub(crate) fn conformance(&self) -> Conformance {
-        let mut report = self.departed.clone().unwrap_or_default();
+        let mut report = self.departed_report.clone().unwrap_or_default();
         (self.switch.adapters.iter()).for_each(|hca| hca.add_conformance(&mut report));
         report
     }

@@ -8,8 +8,8 @@ use crate::network::{Draws, Network, Numbering, Wire, address_of, gid_of, is_uni
 use crate::status::{RoceCounters, RoceStatus};
 
 /// What one call of the kernel takes at most.
-const MOST_DATAGRAMS: usize = 64;
-const MOST_BYTES: usize = 65_507;
+const MAX_DATAGRAMS: usize = 64;
+const MAX_BYTES: usize = 65_507;
 
 pub(super) struct Ethernet {
     pub(super) network: Network,
@@ -36,9 +36,9 @@ struct Run {
 impl Run {
     fn takes(&self, route: &Grh, size: usize) -> bool {
         size <= self.size
-            && self.count < MOST_DATAGRAMS
+            && self.count < MAX_DATAGRAMS
             && self.bytes.len() == self.count * self.size
-            && self.bytes.len() + size <= MOST_BYTES
+            && self.bytes.len() + size <= MAX_BYTES
             && self.route == *route
     }
 }

@@ -1,4 +1,4 @@
-//! What only a look at both ends of a connection can say about work that stalls or fails.
+//! Explanations of stalls and failures that need both ends of a connection.
 
 use ehca_mmio::completion::Status;
 use ehca_mmio::control::{Mtu, QpState};
@@ -9,7 +9,7 @@ use ehca_qp::{Grh, Psn, QueuePair, Transport};
 use super::ethernet::Ethernet;
 use super::manager::PortId;
 use super::switch::Switch;
-use crate::hca::{Doubt, Hca, is_refused};
+use crate::hca::{Hca, PeerQuestion, is_refused};
 use crate::network::address_of;
 
 /// One end of a connection.
@@ -20,28 +20,28 @@ struct End<'a> {
 }
 
 impl Switch {
-    /// Answers what adapters have asked about their peers, while those are still as they were.
+    /// Answers what adapters have asked about their peers, before any more work can change those.
     #[inline]
-    pub(super) fn answer_doubts(&mut self) {
-        while let Some(adapter) = self.adapters.scheduler.doubting.pop() {
-            self.answer_doubts_of(adapter);
+    pub(super) fn answer_peer_questions(&mut self) {
+        while let Some(adapter) = self.adapters.scheduler.with_questions.pop() {
+            self.answer_peer_questions_of(adapter);
         }
     }
 
     #[cold]
-    fn answer_doubts_of(&mut self, adapter: usize) -> Option<()> {
+    fn answer_peer_questions_of(&mut self, adapter: usize) -> Option<()> {
         self.adapters.get(adapter)?;
-        for (number, doubt) in self.adapters.call(adapter, Hca::take_doubts) {
+        for (number, question) in self.adapters.call(adapter, Hca::take_peer_questions) {
             let hca = self.adapters.get(adapter)?;
             let Some(own) = hca.transport(number).map(|qp| End { hca, qp }) else {
                 continue;
             };
-            match doubt {
-                Doubt::Failure => {
+            match question {
+                PeerQuestion::Failure => {
                     let obstacle = self.reason_for_failure(own);
                     (self.adapters.enter(adapter)).explain_failure(number, obstacle);
                 }
-                Doubt::Settings => {
+                PeerQuestion::Settings => {
                     let peer = self
                         .peer_of(own)
                         .ok()

@@ -23,7 +23,7 @@ use crate::offer::{MAX_ADAPTERS, Offer};
 use crate::saved::{Clock, Inconsistency, MAX_TOTAL, adapter, check, subnet as format};
 use crate::time::LATEST;
 
-/// How offers are named, which is the doors' business.
+/// Converts offers to and from their stored names. Those belong to `record`, which this layer may not import.
 pub(crate) trait Offers {
     fn save(offer: &Offer) -> format::Offer;
     fn restore(saved: &format::Offer) -> Result<Offer, Error>;
@@ -153,7 +153,7 @@ fn restore_faults(saved: &format::Subnet) -> Result<Faults, Inconsistency> {
     Ok(faults)
 }
 
-/// The scheduler of these adapters, with the order and the debts that were saved.
+/// The scheduler of these adapters, with the saved order of turns and the turns that the round still owes.
 fn restore_scheduler(
     saved: &format::Subnet,
     adapters: &BTreeMap<usize, Hca>,
@@ -307,7 +307,7 @@ impl Fabric {
             batch: _,
             polled: _,
             tracer: _,
-            departed: _,
+            departed_report: _,
         } = *self;
         let Switch {
             adapters,
@@ -334,7 +334,7 @@ impl Fabric {
             earliest: _,
             watched: _,
             to_notify: _,
-            doubting: _,
+            with_questions: _,
             spent: _,
         } = &adapters.scheduler;
         let Faults {
@@ -419,7 +419,7 @@ impl Fabric {
             .restore_transfers(&saved.transfers)
             .map_err(inconsistent)?;
 
-        let strict = saved.strict || self.departed.is_some();
+        let strict = saved.strict || self.departed_report.is_some();
         let switch = &mut self.switch;
         (switch.adapters.now, switch.adapters.scheduler) = (saved.now, scheduler);
         (switch.holders, switch.topology, switch.administrator) =

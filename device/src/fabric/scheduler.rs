@@ -16,7 +16,7 @@ pub(super) const AT_REST: Outlook = Outlook {
     timer: NEVER,
     watched: 0,
     must_notify: false,
-    has_doubts: false,
+    has_questions: false,
 };
 
 #[derive(Clone, Copy)]
@@ -40,7 +40,7 @@ pub(super) struct Scheduler {
     pub(super) watched: usize,
     pub(super) to_notify: Vec<usize>,
     /// The adapters that have questions about their peers.
-    pub(super) doubting: Vec<usize>,
+    pub(super) with_questions: Vec<usize>,
     /// The work done in this step, counted in packets.
     pub(super) spent: usize,
 }
@@ -55,7 +55,7 @@ impl Default for Scheduler {
             polled: Vec::new(),
             watched: 0,
             to_notify: Vec::new(),
-            doubting: Vec::new(),
+            with_questions: Vec::new(),
             spent: 0,
         }
     }
@@ -90,8 +90,8 @@ impl Scheduler {
         if new.must_notify && !old.must_notify {
             self.to_notify.push(adapter);
         }
-        if new.has_doubts && !old.has_doubts {
-            self.doubting.push(adapter);
+        if new.has_questions && !old.has_questions {
+            self.with_questions.push(adapter);
         }
         if new.timer != old.timer {
             self.move_timer(adapter, new.timer);
@@ -166,16 +166,6 @@ impl Scheduler {
     #[inline]
     pub(super) fn next_timer(&self) -> (Nanos, usize) {
         self.earliest
-    }
-
-    #[inline]
-    pub(super) fn polled(&self) -> &[usize] {
-        &self.polled
-    }
-
-    #[inline]
-    pub(super) fn watched(&self) -> usize {
-        self.watched
     }
 
     #[inline]

@@ -22,7 +22,8 @@ use crate::offer::Offer;
 use crate::time::LATEST;
 use crate::trace::{Trace, Tracer};
 
-/// A port that no manager has seen has LID 0, which is what marks a packet for the network.
+/// RoCE rules out an external manager. A port that it has not set up has LID 0, and LID 0 marks a packet for
+/// the network.
 pub(super) const ROCE_NEEDS_MANAGER: &str = "a subnet that speaks RoCE needs the built-in manager";
 
 #[derive(Default)]
@@ -48,7 +49,7 @@ pub(crate) struct Fabric {
     pub(super) strict: bool,
     pub(super) tracer: Tracer,
     /// In conformance mode, the report of the adapters that have left.
-    pub(super) departed: Option<Conformance>,
+    pub(super) departed_report: Option<Conformance>,
 }
 
 impl Fabric {
@@ -76,7 +77,7 @@ impl Fabric {
         let mut hca = Hca::new(index, identity, self.offer, memory);
         hca.monitor.strict = self.strict;
         hca.monitor.set_tracer(self.tracer.clone());
-        hca.set_conformance(self.departed.is_some());
+        hca.set_conformance(self.departed_report.is_some());
         hca.offer_roce(self.switch.ethernet.as_mut().map(|it| it.new_offer()));
         if self.switch.topology.is_external {
             hca.await_manager();
@@ -96,7 +97,7 @@ impl Fabric {
         self.switch.topology.is_external
     }
 
-    /// Lets a replay cross the choice of manager. A restore must follow.
+    /// Lets a replay go back to before the manager was chosen, or forward past it. A restore must follow.
     pub(crate) fn rewind_manager(&mut self, is_external: bool) {
         self.switch.topology.is_external = is_external;
     }
@@ -114,7 +115,9 @@ impl Fabric {
     /// Gives what is left of the adapter, with the embedder's memory and sink in it.
     pub(crate) fn detach(&mut self, index: usize) -> Option<Box<Node>> {
         self.reset(index);
-        if let (Some(report), Some(hca)) = (&mut self.departed, self.switch.adapters.get(index)) {
+        if let (Some(report), Some(hca)) =
+            (&mut self.departed_report, self.switch.adapters.get(index))
+        {
             hca.add_conformance(report);
         }
         self.give_up_identity(index);
@@ -186,7 +189,7 @@ impl Fabric {
     #[inline]
     pub(crate) fn notify(&mut self) {
         self.switch.adapters.notify(&mut self.link.faults);
-        self.switch.answer_doubts();
+        self.switch.answer_peer_questions();
     }
 
     pub(crate) fn faults(&self) -> &Faults {
@@ -226,7 +229,7 @@ impl Fabric {
     }
 
     pub(crate) fn set_conformance(&mut self, is_on: bool) {
-        self.departed = is_on.then(|| self.departed.take().unwrap_or_default());
+        self.departed_report = is_on.then(|| self.departed_report.take().unwrap_or_default());
         self.with_each(|hca, _| hca.set_conformance(is_on));
     }
 

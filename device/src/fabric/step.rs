@@ -11,14 +11,15 @@ use super::state::Fabric;
 use super::switch::{Data, Switch, Transit};
 use super::topology::Place;
 use crate::agent::counters::Counter;
-use crate::hca::{Hca, MAX_WATCHED, MULTICAST_LIDS, Unreadable};
+use crate::agent::port_info::MULTICAST_LIDS;
+use crate::hca::{Hca, MAX_WATCHED, Unreadable};
 use crate::time::NEVER;
 use crate::trace::{Subject, Traced};
 
 /// How long an idle send queue's shadow is watched before it needs a kick again.
 const WATCH_TIME: Nanos = 2_000_000;
-/// About what a kick costs a guest. Queues that take turns are watched for as long as one kick each
-/// would take, or a driver that had once fallen behind would never stop kicking.
+/// About what a kick costs a guest. With many queues, an idle one is watched for this long times their number.
+/// Otherwise a driver that kicks them in turn would find each unwatched again, and never stop kicking.
 const KICK_TIME: Nanos = 100_000;
 
 /// What a step leaves to do.
@@ -100,7 +101,7 @@ impl Fabric {
             .min(deadline);
         Step {
             busy: self.has_turns() || timer <= self.now(),
-            polling: scheduler.watched() > 0,
+            polling: scheduler.watched > 0,
             timer: (timer != NEVER).then(|| Duration::from_nanos(timer)),
         }
     }
@@ -109,10 +110,10 @@ impl Fabric {
     #[inline]
     fn poll_shadows(&mut self) -> bool {
         let adapters = &mut self.switch.adapters;
-        let watched = adapters.scheduler.watched().min(MAX_WATCHED);
+        let watched = adapters.scheduler.watched.min(MAX_WATCHED);
         let patience = WATCH_TIME.max(watched as Nanos * KICK_TIME);
-        for place in 0..adapters.scheduler.polled().len() {
-            let index = adapters.scheduler.polled()[place];
+        for place in 0..adapters.scheduler.polled.len() {
+            let index = adapters.scheduler.polled[place];
             if let Some(input) = adapters.enter(index).poll_shadows(patience) {
                 self.polled.push((input, index));
             }

@@ -143,7 +143,7 @@ pub(super) struct Topology {
 }
 
 impl Topology {
-    /// Whether a packet's LID alone says all that is to know about its way.
+    /// Whether there is one switch and the built-in manager, so that a LID leads straight to its port.
     #[inline]
     pub(super) fn is_plain(&self) -> bool {
         !self.is_external && self.last_leaf == 0

@@ -11,7 +11,7 @@ use ehca_qp::{QueuePair, Span};
 
 use super::completions::{Completions, Cq};
 use super::events::{Events, Guest};
-use super::history::Doubt;
+use super::history::PeerQuestion;
 use super::host::{Failures, QpHost};
 use super::keys::Keys;
 use super::monitor::Monitor;
@@ -106,7 +106,7 @@ impl Hca {
             timer: self.schedule.timers.next(),
             watched: self.schedule.watched.len(),
             must_notify: self.events.owes_interrupts() || self.completions.has_unannounced(),
-            has_doubts: !self.monitor.histories.doubts.is_empty(),
+            has_questions: !self.monitor.histories.peer_questions.is_empty(),
         }
     }
 
@@ -230,7 +230,9 @@ impl Hca {
             histories.forget_entries(number);
         }
         if to == QpState::SQE || (to == QpState::ERR && qp.transport.cause() != ErrorCause::NONE) {
-            histories.doubts.push((number, Doubt::Failure));
+            histories
+                .peer_questions
+                .push((number, PeerQuestion::Failure));
         } else if to == QpState::RESET || (from, to) == (QpState::SQE, QpState::RTS) {
             self.monitor.forget_qp(number);
         }
@@ -314,7 +316,7 @@ impl Hca {
         let is_active = self.is_active(port);
         self.ports.have_left[index] |= was_active && !is_active;
         // A driver that frees its QP1 declares the port down by itself.
-        if was_active != is_active && self.ports.links[index].alias.is_some() {
+        if was_active != is_active && self.ports.links[index].qp1.is_some() {
             let detail = neqe::DETAIL.get(neqe::FLAG.put(is_active.into())) as u8;
             self.notify_port(Notification::PORT_AVAILABILITY, port, detail);
         }

@@ -73,7 +73,7 @@ impl Hca {
     /// Whether a performance request to QP 1 goes to the firmware. IBM's driver takes those, and redirects them.
     pub(crate) fn intercepts_qp1(&self, port: u8) -> bool {
         self.setup.features.contains(Features::SUBNET_MANAGEMENT)
-            || self.ports.links[usize::from(port - 1)].alias.is_none()
+            || self.ports.links[usize::from(port - 1)].qp1.is_none()
     }
 
     /// The LIDs of the groups to which a queue pair on the port is attached.
@@ -219,7 +219,7 @@ impl Hca {
 
         // A driver must know its address by the time that its port is active.
         let address = |it: &PortInfo| (it.lid, it.prefix, it.manager_lid, it.manager_level());
-        let has_driver = self.ports.links[index].alias.is_some();
+        let has_driver = self.ports.links[index].qp1.is_some();
         if address(&old) != address(&new) {
             self.name_ports();
             self.ports.news.get_or_insert_default();

@@ -10,7 +10,7 @@ use ehca_qp::FailedRequest;
 
 use super::adapter::Hca;
 use super::completions::{Cq, Level};
-use super::history::{Digest, Doubt, copy_entry, header_of, shows_changes};
+use super::history::{Digest, PeerQuestion, copy_entry, header_of, shows_changes};
 use super::queue_pairs::{Qp, Watch};
 use super::work_queues::{RQ_TOTAL, SQ_TOTAL};
 use crate::dump::RingKind;
@@ -152,8 +152,8 @@ impl Hca {
         Some(format!("its {operation} with id {id} failed with {status}"))
     }
 
-    pub(crate) fn take_doubts(&mut self) -> Vec<(u32, Doubt)> {
-        std::mem::take(&mut self.monitor.histories.doubts)
+    pub(crate) fn take_peer_questions(&mut self) -> Vec<(u32, PeerQuestion)> {
+        std::mem::take(&mut self.monitor.histories.peer_questions)
     }
 
     /// Remembers why a queue pair has just failed, with what its peer had to do with it.

@@ -39,7 +39,7 @@ impl Hca {
     pub(crate) fn set_conformance(&mut self, is_on: bool) {
         if is_on != self.monitor.audit.is_some() {
             self.monitor.audit = is_on.then(Box::default);
-            self.monitor.count_followers();
+            self.monitor.update_is_followed();
             self.claim_all();
         }
     }
@@ -87,7 +87,7 @@ impl Hca {
             .chain(eqs.iter().map(|(number, _)| eqs.handle(number)))
     }
 
-    /// Notes the memory of a queue that is in use already, and so has nothing to be blamed for.
+    /// Notes the memory of a queue that was registered earlier, and reports no overlap or dirt.
     fn claim_quietly(&mut self, handle: Handle) {
         for queue in [QueueType::PRIMARY, QueueType::RECEIVE, QueueType::SHADOW] {
             let pieces = self.pieces(handle, queue);
@@ -100,7 +100,7 @@ impl Hca {
         }
     }
 
-    /// Follows a reset or a restore, after which nothing is known of its resources' past.
+    /// Drops what is remembered of earlier resources, after a reset or a restore.
     pub(super) fn forget_resources(&mut self) {
         self.monitor.histories.end_all();
         self.claim_all();

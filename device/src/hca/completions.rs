@@ -20,7 +20,7 @@ use crate::trace::{Subject, Traced};
 /// How many bytes ahead in the ring the cache is filled: four entries.
 const WRITE_AHEAD: u64 = 256;
 
-/// How remarkable a completion is, or how remarkable one must be to raise an event.
+/// A completion's class, or the least class for which an armed queue raises an event.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Level {
     Any,
@@ -48,7 +48,7 @@ pub(super) struct Cq {
     pub(super) pending: bool,
     /// While tracing, what the latest completion was of.
     pub(super) subject: Subject,
-    /// The low bits of `produced` when it was last armed for a completion that came.
+    /// The low bits of `produced` when a completion last met an armed queue.
     pub(super) announced: u32,
     /// Queue pairs with an error completion here since it was last empty.
     pub(super) failed_users: BTreeSet<u32>,
@@ -61,7 +61,7 @@ pub(super) struct Cq {
     pub(super) owed: bool,
     /// The shadow's two arming totals, as last read.
     pub(super) armings: [u8; 8],
-    /// The most remarkable completion since they were last read.
+    /// The highest level of any completion since they were last read.
     pub(super) fresh: Option<Level>,
 }
 
@@ -124,7 +124,7 @@ impl Cq {
         self.users == 0 && self.shadow.is_none() && self.produced == 0 && self.unread() == 0
     }
 
-    /// Goes on at the start of `ring`, which has room for the unread entries, and leaves the old one there.
+    /// Swaps in `ring`, which has room for the unread entries, and goes on at its first slot.
     pub(super) fn exchange_ring(&mut self, ring: &mut Ring) {
         std::mem::swap(&mut self.ring, ring);
         let produced = take(&mut self.produced) as u32;

@@ -158,7 +158,7 @@ pub(super) fn watch_sends(hca: &mut Hca, number: u32) {
     if qp.watch != Watch::Off {
         qp.watch = Watch::Active;
     } else if schedule.watched.len() >= MAX_WATCHED {
-        // A pause may have let go of it with the flag still clear.
+        // The list is full, so it needs kicks. A pause may have ended its last watch with the flag still clear.
         set_send_kick(hca, number, true);
     } else {
         qp.watch = Watch::Active;
@@ -218,8 +218,8 @@ fn poll_shadow(hca: &mut Hca, place: usize, patience: Nanos) -> bool {
 impl Hca {
     /// Reads each watched shadow. One that has been idle for `patience` is left to kicks again.
     ///
-    /// If anything has changed, it gives the input that began the watch which made the adapter ready, or
-    /// else the highest number.
+    /// It gives `None` if nothing has changed. Otherwise it gives the key by which the subnet orders the new
+    /// work: the number of the input that began the first watch to find any, or else `u64::MAX`.
     #[inline]
     pub(crate) fn poll_shadows(&mut self, patience: Nanos) -> Option<u64> {
         let (schedule, memory, now) = (&mut self.schedule, &self.memory, self.monitor.now);

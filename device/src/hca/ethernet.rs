@@ -5,7 +5,7 @@ use ehca_mmio::extension::Features;
 
 use super::adapter::Hca;
 use super::ports::{Ports, RoceOffer};
-use super::scatter::{Scatter, Space};
+use super::random_numbers::{RandomNumbers, Space};
 
 /// A queue pair's register page is at the low 16 bits of its number.
 pub(super) fn page_of(number: u32) -> u64 {
@@ -92,9 +92,9 @@ impl Hca {
             return;
         };
         let queue_pairs = Space::QueuePairs(roce.numbering, self.monitor.index);
-        let mut scatter = |space| is_ethernet.then(|| Scatter::new(space, roce.draws.fork()));
-        self.qps.set_scatter(scatter(queue_pairs));
-        self.keys.regions.set_scatter(scatter(Space::Regions));
-        self.keys.windows.set_scatter(scatter(Space::Windows));
+        let mut random = |space| is_ethernet.then(|| RandomNumbers::new(space, roce.draws.fork()));
+        self.qps.set_random(random(queue_pairs));
+        self.keys.regions.set_random(random(Space::Regions));
+        self.keys.windows.set_random(random(Space::Windows));
     }
 }

@@ -30,7 +30,7 @@ pub(super) struct History {
 
 /// A question about a queue pair that needs a look at its peer.
 #[derive(Clone, Copy)]
-pub(crate) enum Doubt {
+pub(crate) enum PeerQuestion {
     /// Why has it failed?
     Failure,
     /// Do its settings agree with the peer's?
@@ -102,7 +102,7 @@ pub(super) struct Histories {
     /// The latest failures of queue pairs that have since been reset or freed.
     pub(super) past_failures: VecDeque<String>,
     /// What the subnet has to answer before the present call or step ends.
-    pub(super) doubts: Vec<(u32, Doubt)>,
+    pub(super) peer_questions: Vec<(u32, PeerQuestion)>,
 }
 
 impl Histories {
@@ -123,7 +123,7 @@ impl Histories {
             }
             (self.past_failures).push_back(failure);
         }
-        self.doubts.retain(|&(other, _)| other != number);
+        self.peer_questions.retain(|&(other, _)| other != number);
         self.forget_entries(number);
     }
 
@@ -134,7 +134,7 @@ impl Histories {
 
     pub(super) fn end_all(&mut self) {
         self.announced.clear();
-        self.doubts.clear();
+        self.peer_questions.clear();
         while let Some(&number) = self.by_number.keys().next() {
             self.end(number);
         }

@@ -15,7 +15,7 @@
 //! | `host` | The parts, as that transport sees them |
 //! | `key_changes` | What work requests do to keys |
 //! | `queue_pairs`, `work_queues`, `completions`, `keys`, `ports`, `events`, `schedule` | The parts, which can be borrowed apart |
-//! | `monitor`, `audit`, `history`, `ring`, `table`, `scatter` | What the parts are made of |
+//! | `monitor`, `audit`, `history`, `ring`, `table`, `random_numbers` | What the parts are made of |
 
 mod adapter;
 mod agents;
@@ -40,10 +40,10 @@ mod ports;
 mod prefetch;
 mod queue_pairs;
 mod quirks;
+mod random_numbers;
 mod registers;
 mod ring;
 mod saved;
-mod scatter;
 mod schedule;
 mod stop;
 mod table;
@@ -53,9 +53,9 @@ mod work_queues;
 pub(crate) use adapter::Hca;
 pub(crate) use agents::Verdict;
 pub(crate) use causes::is_refused;
-pub(crate) use history::Doubt;
+pub(crate) use history::PeerQuestion;
 pub(crate) use monitor::Monitor;
-pub(crate) use ports::{Identity, MULTICAST_LIDS, News, RoceOffer};
+pub(crate) use ports::{Identity, News, RoceOffer};
 pub(crate) use registers::place_name;
 pub(crate) use schedule::{MAX_WATCHED, Outlook};
 pub(crate) use traffic::{Delivery, Unreadable};

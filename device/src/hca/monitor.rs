@@ -6,7 +6,7 @@ use std::time::Duration;
 use ehca_qp::{Burst, Header, Nanos, Packet};
 
 use super::audit::Audit;
-use super::history::{Doubt, Histories};
+use super::history::{Histories, PeerQuestion};
 use crate::memory::{Unreachable, Why};
 use crate::mistake::{Mistake, Mistakes};
 use crate::status::Counters;
@@ -24,7 +24,7 @@ pub(crate) struct Monitor {
     pub(crate) counters: Counters,
     pub(crate) mistakes: Mistakes,
     pub(super) tracer: Tracer,
-    /// It has one in conformance mode.
+    /// Present only in conformance mode.
     pub(super) audit: Option<Box<Audit>>,
     /// The tracer or the audit follows events. The data path tests nothing else for either.
     pub(super) is_followed: bool,
@@ -43,10 +43,10 @@ impl Monitor {
 
     pub(crate) fn set_tracer(&mut self, tracer: Tracer) {
         self.tracer = tracer;
-        self.count_followers();
+        self.update_is_followed();
     }
 
-    /// Becomes what it was, with the readers that it has now.
+    /// Returns to an earlier state for a replay, but keeps the present readers of the trace.
     pub(crate) fn go_back_to(&mut self, earlier: &Self) {
         let now = std::mem::replace(self, earlier.clone());
         self.set_tracer(now.tracer);
@@ -60,7 +60,7 @@ impl Monitor {
         }
     }
 
-    pub(super) fn count_followers(&mut self) {
+    pub(super) fn update_is_followed(&mut self) {
         self.is_followed = self.tracer.is_on() || self.audit.is_some();
         if !self.is_followed {
             self.histories.forget_all_entries();
@@ -81,7 +81,9 @@ impl Monitor {
             if let (Traced::Fetched { .. }, Some(number)) = (&what, subject.qp)
                 && audit.started.insert(number)
             {
-                self.histories.doubts.push((number, Doubt::Settings));
+                self.histories
+                    .peer_questions
+                    .push((number, PeerQuestion::Settings));
             }
         }
         self.tracer.emit(&TraceEvent {
@@ -91,7 +93,7 @@ impl Monitor {
             work_request: subject.work_request,
             what,
         });
-        self.count_followers();
+        self.update_is_followed();
     }
 
     /// Traces each packet of some bursts.

@@ -44,7 +44,7 @@ impl Hca {
 
     pub(crate) fn set_paused(&mut self, paused: bool) {
         let was_paused = replace(&mut self.paused, paused);
-        // Each shadow needs a full look, which lets go of a paused adapter's.
+        // Have the next poll look at each shadow in full, which ends the watch if the adapter is paused.
         (self.schedule.watched.iter_mut()).for_each(|watched| watched.idle_since = NEVER);
         if was_paused && !paused {
             self.memory.refresh();
@@ -80,7 +80,7 @@ impl Hca {
         // An external manager sets them before it makes the port active.
         let index = usize::from(port - 1);
         let is_awaited =
-            self.ports.links[index].alias.is_some() && self.ports.agents[index].settings.is_some();
+            self.ports.links[index].qp1.is_some() && self.ports.agents[index].settings.is_some();
         if old != pkeys && (self.is_active(port) || is_awaited) {
             self.notify_port(Notification::PORT_CONFIGURATION, port, 0);
         }

@@ -1,7 +1,6 @@
 //! The two ports: what the subnet manager has given them, their links and their multicast groups.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 
 use ehca_mmio::control::Mtu;
 use ehca_mmio::query::{PortCapabilities, PortState};
@@ -10,8 +9,6 @@ use ehca_qp::{Header, PKEYS, Port};
 use crate::agent::counters::Counts;
 use crate::agent::port_info::{DEFAULT_PREFIX, PortInfo};
 use crate::network::{Draws, Numbering};
-
-pub(crate) const MULTICAST_LIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
 
 /// What an adapter is given when it joins a subnet.
 #[derive(Clone, Copy)]
@@ -37,7 +34,7 @@ pub(crate) struct RoceOffer {
 pub(super) struct Link {
     pub(super) down: bool,
     /// The queue pair that is its QP1.
-    pub(super) alias: Option<u32>,
+    pub(super) qp1: Option<u32>,
     pub(super) qp0: Option<u32>,
     /// The state in which an external manager has left it, unless that is ACTIVE.
     pub(super) unready: Option<PortState>,
@@ -49,7 +46,7 @@ pub(super) struct Link {
 impl Link {
     #[inline]
     pub(super) fn state(&self) -> PortState {
-        match (self.down, self.alias) {
+        match (self.down, self.qp1) {
             (true, _) => PortState::DOWN,
             (false, None) => PortState::INIT,
             (false, Some(_)) => self.unready.unwrap_or(PortState::ACTIVE),
@@ -73,7 +70,8 @@ impl Agent {
     }
 }
 
-/// What the switch must hear of each port. That there is news at all means that a link or an address has changed.
+/// Changes to each port that the switch has yet to hear of. Even with no flag set, it makes the switch look at
+/// the links and addresses again.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct News {
     pub(crate) has_been_down: [bool; 2],
@@ -157,7 +155,7 @@ impl Ports {
 
     #[inline]
     pub(super) fn is_active(&self, port: u8) -> bool {
-        let is_active = |link: &Link| !link.down && link.alias.is_some() && link.unready.is_none();
+        let is_active = |link: &Link| !link.down && link.qp1.is_some() && link.unready.is_none();
         Self::index(port).is_some_and(|index| is_active(&self.links[index]))
     }
 }

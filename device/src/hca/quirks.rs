@@ -8,7 +8,8 @@ use super::completions::Level;
 
 pub(super) const ALL: u64 = REPEATED_RECEIVES.mask() | WAKE_TO_FLUSH.mask() | SOLICIT_ALL.mask();
 
-/// The adapter cannot see when the driver has acted on the answer to function 4, so it leaves it this long.
+/// The adapter cannot see when the driver has acted on the answer to H_DISABLE_AND_GETC's function 4, so it
+/// waits this long before waking it.
 const WAKE_DELAY: Nanos = 250_000_000;
 
 pub(super) fn note_early_receives(hca: &mut Hca, number: u32, count: u64) {
@@ -37,7 +38,7 @@ pub(super) fn new_receives(hca: &mut Hca, number: u32, count: u64) -> u64 {
 
 /// The driver never says which queue pair is QP0, but it has QP1's completion queues.
 fn is_special(hca: &Hca, number: u32) -> bool {
-    let mut aliases = hca.ports.links.iter().filter_map(|link| link.alias);
+    let mut aliases = hca.ports.links.iter().filter_map(|link| link.qp1);
     aliases.any(|alias| hca.qps[alias].queues.cqs == hca.qps[number].queues.cqs)
 }
 
@@ -54,14 +55,16 @@ pub(super) fn plan_wake(hca: &mut Hca, number: u32) {
     }
 }
 
-/// It also gets ready on polling an error completion, and then flushes into that queue by itself.
+/// The driver also gets ready to flush when it polls an error completion. It flushes into that queue
+/// unprompted, so only its other queue is woken.
 pub(super) fn wake_failed_users(hca: &mut Hca, cq: u32) {
     for number in hca.completions.queues[cq].take_polled_failures() {
         wake_to_flush(hca, number, Some(cq));
     }
 }
 
-/// This comes once, and only where there is work: RDS crashes on an event that follows the flush.
+/// Raises one event on each completion queue that has work to flush. RDS crashes on an event that follows the
+/// flush, so there must be no more.
 pub(super) fn wake_to_flush(hca: &mut Hca, number: u32, polled: Option<u32>) {
     if !needs_waking(hca, number) {
         return;

@@ -22,7 +22,7 @@ pub(crate) struct Outlook {
     /// Interrupts may be owed.
     pub(crate) must_notify: bool,
     /// It has questions about its peers.
-    pub(crate) has_doubts: bool,
+    pub(crate) has_questions: bool,
 }
 
 /// Deadlines, earliest first. An entry that its queue pair no longer awaits stays until it is swept.

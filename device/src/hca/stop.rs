@@ -21,7 +21,8 @@ impl Hca {
         self.paused
     }
 
-    /// Takes other LIDs and GUIDs, while it is unused or about to be reset. A VMM may know its handle.
+    /// Takes other LIDs and GUIDs, while it is unused or about to be reset. It keeps its handle, which a VMM
+    /// may know.
     pub(crate) fn rename(&mut self, identity: Identity) {
         self.identity = Identity {
             handle: self.identity.handle,

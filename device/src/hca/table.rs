@@ -6,9 +6,9 @@ use std::ops::{Index, IndexMut, RangeInclusive};
 
 use ehca_mmio::hypercall::ResourceType;
 
-use super::scatter::Scatter;
+use super::random_numbers::RandomNumbers;
 
-/// A number rests until so many others are free, so that a stale packet or key finds nothing.
+/// A freed number is not used again until so many are free, so that a stale packet or key finds nothing.
 const RESTING: usize = 64;
 
 /// A handle, taken apart. IBM's driver shows the low 16 bits of a CQ's handle as its number.
@@ -53,11 +53,11 @@ pub(super) struct Table<T> {
     pub(super) numbers: RangeInclusive<u32>,
     pub(super) slots: Vec<Slot<T>>,
     pub(super) free: VecDeque<u32>,
-    /// The number of the first slot. With `scatter` it is above every number, so that only a lookup that
-    /// has missed pays for that.
+    /// The number of the first slot. With random numbers it is above every `u32`, so the fast lookup always
+    /// misses and falls back to `random`. So a hit among consecutive numbers pays nothing for that.
     pub(super) first: u64,
     /// The slots' numbers, if they are random. `numbers` then says only how many there may be.
-    pub(super) scatter: Option<Box<Scatter>>,
+    pub(super) random: Option<Box<RandomNumbers>>,
 }
 
 impl<T> Table<T> {
@@ -66,7 +66,7 @@ impl<T> Table<T> {
         Self {
             kind,
             first: (*numbers.start()).into(),
-            scatter: None,
+            random: None,
             numbers,
             slots,
             free,
@@ -78,10 +78,10 @@ impl<T> Table<T> {
     }
 
     /// Starts afresh, with random numbers or with consecutive ones. No number may be in use.
-    pub(super) fn set_scatter(&mut self, scatter: Option<Scatter>) {
+    pub(super) fn set_random(&mut self, random: Option<RandomNumbers>) {
         *self = Self::new(self.kind, self.numbers.clone());
-        if let Some(scatter) = scatter {
-            (self.first, self.scatter) = (1 << 32, Some(Box::new(scatter)));
+        if let Some(random) = random {
+            (self.first, self.random) = (1 << 32, Some(Box::new(random)));
         }
     }
 
@@ -90,19 +90,19 @@ impl<T> Table<T> {
     fn position(&self, number: u32) -> usize {
         match u64::from(number).wrapping_sub(self.first) {
             position if position < self.slots.len() as u64 => position as usize,
-            _ => self.scattered_position(number),
+            _ => self.random_position(number),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn scattered_position(&self, number: u32) -> usize {
-        (self.scatter.as_ref().and_then(|it| it.position(number))).unwrap_or(usize::MAX)
+    fn random_position(&self, number: u32) -> usize {
+        (self.random.as_ref().and_then(|it| it.position(number))).unwrap_or(usize::MAX)
     }
 
     fn number(&self, position: usize) -> u32 {
-        match &self.scatter {
-            Some(scatter) => scatter.number(position),
+        match &self.random {
+            Some(random) => random.number(position),
             None => self.numbers.start() + position as u32,
         }
     }
@@ -120,10 +120,10 @@ impl<T> Table<T> {
             let number = self.free.pop_front()?;
             self.position(number)
         };
-        if let Some(scatter) = &mut self.scatter {
+        if let Some(random) = &mut self.random {
             // The generation gives a key its low byte.
             let generation = &mut self.slots[position].generation;
-            *generation = generation.wrapping_add(scatter.draw(position).into());
+            *generation = generation.wrapping_add(random.draw(position).into());
         }
         let handle = self.handle(self.number(position));
         self.slots[position].value = Some(make(handle));
@@ -138,7 +138,8 @@ impl<T> Table<T> {
         slot.value.take().expect("the number is in use")
     }
 
-    /// Removes a region or window. The number's next key follows `key`, however often that has changed.
+    /// Removes a region or window. The number's next key will have the low byte after that of `key`, which a
+    /// bind or a fast registration may have changed.
     pub(super) fn remove_keyed(&mut self, key: u32) -> T {
         let position = self.position(key >> 8);
         let generation = &mut self.slots[position].generation;
@@ -175,15 +176,15 @@ impl<T> Table<T> {
         // Each completion comes here, and going by `position` would check the bounds twice.
         let position = match u64::from(number).wrapping_sub(self.first) {
             position if position < self.slots.len() as u64 => position as usize,
-            _ => return self.scattered_mut(number),
+            _ => return self.random_mut(number),
         };
         self.slots[position].value.as_mut()
     }
 
     #[cold]
     #[inline(never)]
-    fn scattered_mut(&mut self, number: u32) -> Option<&mut T> {
-        let position = self.scattered_position(number);
+    fn random_mut(&mut self, number: u32) -> Option<&mut T> {
+        let position = self.random_position(number);
         self.slots.get_mut(position)?.value.as_mut()
     }
 

@@ -137,7 +137,7 @@ impl Hca {
             return self.drop_all(delivery, "its destination GID is not the port's");
         }
         let number = match header.destination_qp {
-            1 => self.ports.links[index].alias,
+            1 => self.ports.links[index].qp1,
             number => self.qps.get(number).map(|_| number),
         };
         if let Some(number) = number.filter(|_| self.monitor.is_tracing()) {

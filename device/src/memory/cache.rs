@@ -39,8 +39,8 @@ pub(crate) fn prefetch_value<T>(value: &T) {
     prefetch_lines(std::ptr::from_ref(value).addr(), lines, Intent::Read);
 }
 
-/// Part of `room` that lies in its cache lines as `address` does, since the kernel then copies faster.
-pub(super) fn room_like(room: &mut Vec<u8>, address: u64, length: usize) -> &mut [u8] {
+/// `length` bytes of `room` that start as far into a cache line as `address`. The kernel then copies faster.
+pub(super) fn room_aligned_like(room: &mut Vec<u8>, address: u64, length: usize) -> &mut [u8] {
     if room.len() < length + CACHE_LINE {
         room.resize(length + CACHE_LINE, 0);
     }

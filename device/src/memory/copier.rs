@@ -1,4 +1,4 @@
-//! The server's end of a `desk`. Whenever the program does not make a copy, the server makes it as usual.
+//! The server's end of a [`Desk`]. If the program does not make a copy that it is offered, the server makes it.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -11,38 +11,39 @@ use rustix::thread::{futex, sched_getcpu};
 use super::access::tail_length;
 use super::desk::{ASLEEP, Desk, IDLE, OFFERED, TAKEN, Vector};
 use super::mapping::Mapping;
-use super::process::Remote;
+use super::process::{Remote, proc_is_ours};
 
-/// A shorter copy does not repay the handover.
+/// The shortest copy that is offered. A shorter one takes less time than handing it over.
 pub(super) const SHORTEST: usize = 64 << 10;
-/// A thread that has not taken a copy by then has no CPU.
-const TO_TAKE: Duration = Duration::from_micros(8);
-/// Longer than a burst takes. After that, the thread may need our CPU, or have been stopped.
-const TO_COPY: Duration = Duration::from_micros(100);
-/// A thread that takes longer is never asked again.
-const AT_MOST: Duration = Duration::from_secs(5);
-/// How many copies are not offered after one has failed, as each does under Yama.
-const REST: u32 = 256;
+/// An offer is taken back after this time, since the thread is evidently not running.
+const TAKE_TIME: Duration = Duration::from_micros(8);
+/// The server spins this long, which is more than a burst takes. Then it withdraws the copy and sleeps, since
+/// the thread may need its CPU, or have been stopped.
+const COPY_TIME: Duration = Duration::from_micros(100);
+/// A thread that takes longer than this over one copy is never asked again.
+const DISMISSAL_TIME: Duration = Duration::from_secs(5);
+/// How many copies are not offered after one has failed. Under Yama's ptrace rules, every one fails.
+const SKIPS_AFTER_FAILURE: u32 = 256;
 /// Linux refuses this length, so a call that has not begun will copy nothing.
 const WITHDRAWN: usize = usize::MAX;
-/// A payload that ends in this is merely copied twice.
+/// Stands in the receipt until the payload's last 8 bytes overwrite it. A payload that ends in this very value
+/// looks uncopied, and is merely copied again.
 const NO_RECEIPT: u64 = 0xe4ca_9d3b_71c5_a62f;
 
 pub(super) struct Copier {
     pid: i32,
     page: Mapping,
-    resting: Cell<u32>,
+    skips_left: Cell<u32>,
     is_dismissed: Cell<bool>,
 }
 
-/// Whether a process, and `/proc`, number processes as we do.
-fn shares_our_numbers(pid: i32) -> bool {
+/// Whether the process, and `/proc`, are in our pid namespace, so that pids mean the same to all three.
+fn shares_our_pid_namespace(pid: i32) -> bool {
     let namespace = |process: &str| {
         let found = fs::metadata(format!("/proc/{process}/ns/pid")).ok()?;
         Some((found.dev(), found.ino()))
     };
-    let own = std::process::id().to_string();
-    fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == own.as_str())
+    proc_is_ours()
         && namespace("self").is_some_and(|ours| namespace(&pid.to_string()) == Some(ours))
 }
 
@@ -54,36 +55,40 @@ impl Vector {
 }
 
 impl Copier {
-    /// There is none if it could not help: we wait for the thread, which so needs another CPU.
+    /// Gives `None` where a copier cannot work. The server spins while the thread copies, so that takes two
+    /// CPUs.
     pub(super) fn new(pid: i32, desk: &File) -> Option<Self> {
         let has_room = std::thread::available_parallelism().is_ok_and(|count| count.get() > 1);
-        (has_room && shares_our_numbers(pid)).then(|| Self::at(pid, desk))?
+        (has_room && shares_our_pid_namespace(pid)).then(|| Self::at(pid, desk))?
     }
 
     fn at(pid: i32, desk: &File) -> Option<Self> {
         Some(Self {
             pid,
             page: Mapping::new(desk, 0, size_of::<Desk>() as u64, true).ok()?,
-            resting: Cell::new(0),
+            skips_left: Cell::new(0),
             is_dismissed: Cell::new(false),
         })
     }
 
     fn desk(&self) -> &Desk {
-        // SAFETY: the page lives as long as `self`, a desk is all atomics, and a bus error is patched.
+        // SAFETY: the page is aligned and lives as long as `self`, and any bits are a valid `Desk`. If the
+        // client shrinks the file, the SIGBUS handler puts a page of zeros in its place.
         unsafe { &*self.page.start().cast() }
     }
 
-    /// Says whether every byte has been copied. The end lands last, and only then.
+    /// Offers a copy, and says whether the thread has made all of it. The tail lands only after the rest.
     pub(super) fn copy(&self, from: Remote, to: Remote, length: usize) -> bool {
-        let resting = self.resting.replace(self.resting.get().saturating_sub(1));
-        if resting > 0 || self.is_dismissed.get() || to.pid != self.pid {
+        let skips_left = self
+            .skips_left
+            .replace(self.skips_left.get().saturating_sub(1));
+        if skips_left > 0 || self.is_dismissed.get() || to.pid != self.pid {
             return false;
         }
         let desk = self.desk();
         desk.server_cpu.store(sched_getcpu() as u32, Relaxed);
         if desk.change(ASLEEP, IDLE) {
-            // It is up in time for the next burst.
+            // Waking takes too long for this burst, but the thread will be ready for the next.
             _ = futex::wake(&desk.state, futex::Flags::empty(), 1);
             return false;
         }
@@ -105,7 +110,7 @@ impl Copier {
         }
         let is_copied = desk.receipt.load(Acquire) != NO_RECEIPT;
         if !is_copied && desk.from[0].length.load(Relaxed) != WITHDRAWN {
-            self.resting.set(REST);
+            self.skips_left.set(SKIPS_AFTER_FAILURE);
         }
         is_copied
     }
@@ -116,22 +121,22 @@ impl Copier {
         loop {
             let waited = start.elapsed();
             match desk.state.load(Acquire) {
-                OFFERED if waited > TO_TAKE && desk.change(OFFERED, IDLE) => return false,
-                OFFERED | TAKEN if waited < TO_COPY => std::hint::spin_loop(),
+                OFFERED if waited > TAKE_TIME && desk.change(OFFERED, IDLE) => return false,
+                OFFERED | TAKEN if waited < COPY_TIME => std::hint::spin_loop(),
                 OFFERED | TAKEN => {
                     desk.from[0].length.store(WITHDRAWN, SeqCst);
-                    self.is_dismissed.set(waited > AT_MOST);
+                    self.is_dismissed.set(waited > DISMISSAL_TIME);
                     if self.is_dismissed.get() || !self.may_be_in_a_call() {
                         return true;
                     }
-                    std::thread::sleep(TO_COPY / 4);
+                    std::thread::sleep(COPY_TIME / 4);
                 }
                 _ => return true,
             }
         }
     }
 
-    /// A thread is stopped, or ends, only between calls.
+    /// Whether the thread may still be inside `process_vm_readv`. One that is stopped or has ended cannot be.
     fn may_be_in_a_call(&self) -> bool {
         let thread = self.desk().thread.load(Relaxed);
         match fs::read(format!("/proc/{}/task/{thread}/stat", self.pid)) {
@@ -170,10 +175,10 @@ mod tests {
         let (from, to) = (ours(&mut source), ours(&mut target[1..]));
         // It takes a copy only while it has a CPU.
         while !copier.copy(from, to, SHORTEST) {
-            assert_eq!(copier.resting.get(), 0);
+            assert_eq!(copier.skips_left.get(), 0);
         }
         assert!(target == [&[0], &source[..], &[0]].concat());
-        while copier.resting.get() == 0 {
+        while copier.skips_left.get() == 0 {
             assert!(!copier.copy(Remote { address: 0, ..from }, to, SHORTEST));
         }
     }

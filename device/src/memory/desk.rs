@@ -14,7 +14,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::process::getpid;
 use rustix::thread::{CpuSet, futex, gettid, sched_getaffinity, sched_setaffinity, sched_yield};
 
-/// The next burst of a message comes within this time.
+/// How long the thread spins after a copy. A message's next burst comes within this time.
 const SPIN: Duration = Duration::from_micros(8);
 /// How long the thread waits for another copy before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(200);
@@ -31,16 +31,18 @@ pub(super) struct Vector {
     pub(super) length: AtomicUsize,
 }
 
-/// Any bits are valid, and the server trusts none.
+/// The shared page, on which the server offers one copy at a time. Any bits are valid, and the server trusts
+/// none.
 #[repr(C)]
 pub(super) struct Desk {
     pub(super) state: AtomicU32,
     /// The process to read.
     pub(super) source: AtomicI32,
-    /// The thread does better on any other.
+    /// The CPU that the server is on, which the thread avoids.
     pub(super) server_cpu: AtomicU32,
     pub(super) thread: AtomicI32,
-    /// The call's last act is to overwrite this, so it tells even if the thread has been stopped since.
+    /// The copy overwrites this last of all. So the server can see that it is complete, even if the thread was
+    /// stopped before it could set `state`.
     pub(super) receipt: AtomicU64,
     /// The payload, and its last 8 bytes again.
     pub(super) from: [Vector; 2],
@@ -111,7 +113,7 @@ impl CopyingThread {
                     _ = futex::wait(&desk.state, futex::Flags::empty(), ASLEEP, None);
                     since = Instant::now();
                 }
-                _ if avoided.replace(cpu) != Some(cpu) => keep_off(cpu as usize),
+                _ if avoided.replace(cpu) != Some(cpu) => avoid_cpu(cpu as usize),
                 OFFERED if desk.change(OFFERED, TAKEN) => {
                     desk.copy();
                     desk.state.store(IDLE, Release);
@@ -125,9 +127,9 @@ impl CopyingThread {
     }
 }
 
-/// Linux sees a program that polls as busy, and would as soon put this thread on the server's CPU as on
-/// the program's. It stays within the main thread's CPUs.
-fn keep_off(cpu: usize) {
+/// Lets this thread run on any of the main thread's CPUs but `cpu`. A program that polls looks as busy as the
+/// server, so Linux would otherwise be just as likely to put the thread on the server's CPU.
+fn avoid_cpu(cpu: usize) {
     if let Ok(mut others) = sched_getaffinity(Some(getpid()))
         && cpu < CpuSet::MAX_CPU
     {

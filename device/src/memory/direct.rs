@@ -158,8 +158,8 @@ impl Direct {
     fn slice(&self, offset: u64, length: usize, size: usize) -> Option<VolatileSlice<'_>> {
         let offset = usize::try_from(offset).ok()?;
         (offset.checked_add(length)? <= size)
-            // SAFETY: the range is within the memory, which lives as long as `self`. Once it has gone,
-            // and may no longer be touched, `size` is 0. No reference to its bytes is ever made.
+            // SAFETY: the range is within the memory, which lives as long as `self`. Once it has gone, and may
+            // not be touched, `size` is 0. Its bytes are reached only by volatile and atomic accesses.
             .then(|| unsafe { VolatileSlice::new(self.start.add(offset), length) })
     }
 

@@ -13,13 +13,13 @@ use zerocopy::IntoBytes;
 
 use super::access::{Unreachable, tail_length};
 use super::maps::{Maps, Place};
-use super::process::MOST_RANGES;
+use super::process::MAX_RANGES;
 
-/// No host protects memory in smaller pieces.
+/// The smallest page size of any host. If one byte of such a page can be reached, all can.
 const PAGE: u64 = 4096;
-/// A page holds too few longer payloads to repay the extra copy.
+/// The longest payload that is held. Too few longer ones fit in a page to be worth the extra copy.
 pub(super) const LONGEST: usize = 1024;
-const MOST_PAYLOADS: usize = MOST_RANGES;
+const MAX_PAYLOADS: usize = MAX_RANGES;
 
 /// The page that holds all of a range, if one does.
 fn page_of(address: u64, length: usize) -> Option<u64> {
@@ -35,7 +35,7 @@ pub(super) struct Held {
     failure: Cell<Option<Unreachable>>,
     /// The page of the source that was last read, and its bytes.
     source: RefCell<(Option<u64>, Vec<u8>)>,
-    /// The page of the target that has last taken a write.
+    /// The page of the target that was last written with success. Only payloads for it are held.
     proven: Cell<Option<u64>>,
     run: RefCell<Run>,
 }
@@ -59,7 +59,8 @@ impl Held {
         self.is_open.get()
     }
 
-    /// Says why payloads were lost, which takes a program that unmaps or protects a page in mid-batch.
+    /// Writes out what is held, and gives the first failure. There is one only if the program has unmapped or
+    /// protected a page during the batch.
     #[inline]
     pub(super) fn close(&self, maps: &Maps) -> Option<Unreachable> {
         self.is_open.set(false);
@@ -124,11 +125,11 @@ impl Held {
         if let Some((last, place)) = run.payloads.last()
             && (*last, place.len()) == (address, bytes.len())
         {
-            // Nothing promises that the one before is ever seen.
+            // It overwrites the payload before it, which the guest has no right to see.
             run.bytes[place.clone()].copy_from_slice(bytes);
             return true;
         }
-        if run.payloads.len() == MOST_PAYLOADS {
+        if run.payloads.len() == MAX_PAYLOADS {
             return false;
         }
         let start = run.bytes.len();
@@ -182,8 +183,8 @@ impl Held {
 impl Run {
     fn write_payloads(&self, maps: &Maps) -> Result<(), Unreachable> {
         // The kernel copies one part after the other, so each payload's end still lands last.
-        let mut parts = [IoSlice::new(&[]); 2 * MOST_PAYLOADS];
-        let (mut ranges, mut count) = ([(0, 0); MOST_PAYLOADS], 0usize);
+        let mut parts = [IoSlice::new(&[]); 2 * MAX_PAYLOADS];
+        let (mut ranges, mut count) = ([(0, 0); MAX_PAYLOADS], 0usize);
         let page = self.payloads[0].0 / PAGE * PAGE;
         for (pair, (address, place)) in parts.chunks_mut(2).zip(&self.payloads) {
             let (start, length) = ((address - page) as usize, place.len());

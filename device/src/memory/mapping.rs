@@ -140,7 +140,8 @@ impl Extent {
         sharing: MapFlags,
     ) -> bool {
         let flags = sharing | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: all callers stay within this mapping, to which no reference exists.
+        // SAFETY: all callers stay within this mapping. Its bytes are reached only by volatile and atomic
+        // accesses, so they may change at any time.
         unsafe { mmap_anonymous(self.pointer(offset), size, protection, flags) }.is_ok()
     }
 }
@@ -157,7 +158,7 @@ fn page_size(file: &File) -> usize {
 impl Drop for Mapping {
     fn drop(&mut self) {
         lock(&EXTENTS).remove(&self.0.start);
-        // SAFETY: the range is ours, and pointers into it do not outlive the `Direct` that holds it.
+        // SAFETY: the range is ours, and no pointer into it outlives the `Direct` or `Copier` that holds it.
         _ = unsafe { munmap(self.0.pointer(0), self.0.size) };
     }
 }
@@ -195,7 +196,11 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *
             return;
         }
         match EARLIER_HANDLER.get() {
-            Some(earlier) if earlier.sa_flags & libc::SA_SIGINFO != 0 => {
+            // The flag can be left set beside SIG_DFL or SIG_IGN, which are not functions.
+            Some(earlier)
+                if earlier.sa_flags & libc::SA_SIGINFO != 0
+                    && !matches!(earlier.sa_sigaction, libc::SIG_DFL | libc::SIG_IGN) =>
+            {
                 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
                 mem::transmute::<usize, Handler>(earlier.sa_sigaction)(signal, info, context);
             }

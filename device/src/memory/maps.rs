@@ -92,8 +92,8 @@ pub(super) struct Maps {
     /// Its first DMA address, and what turns a DMA address in it into a host address.
     recent_first: Cell<u64>,
     recent_bias: Cell<usize>,
-    /// No map is remembered, so that every access takes the long way.
-    forgets: bool,
+    /// `recent` stays null, so that every access takes the slow path, where a recording sees it.
+    bypasses_recent: bool,
     is_holding: Cell<bool>,
     pub(super) copier: Option<Copier>,
     survey: Option<Survey>,
@@ -133,8 +133,8 @@ impl Maps {
         &mut self.maps
     }
 
-    pub(super) fn set_forgets(&mut self, forgets: bool) {
-        self.forgets = forgets;
+    pub(super) fn set_bypasses_recent(&mut self, bypasses_recent: bool) {
+        self.bypasses_recent = bypasses_recent;
         (self.recent, self.recent_to_write) = Default::default();
     }
 
@@ -236,7 +236,7 @@ impl Maps {
         let index = self.maps.partition_point(|map| map.last < address);
         let map = self.maps.get(index).filter(|map| map.first <= address);
         let map = map.ok_or(Why::Unmapped.at(address))?;
-        if let (Place::Direct(direct), false) = (&map.place, self.forgets) {
+        if let (Place::Direct(direct), false) = (&map.place, self.bypasses_recent) {
             (self.recent).store(std::ptr::from_ref(direct).cast_mut(), Ordering::Relaxed);
             self.allow_writes();
             self.recent_first.set(map.first);
@@ -257,7 +257,7 @@ impl Maps {
     /// A range of that map, unless writes are held back.
     #[inline(always)]
     pub(super) fn recent_writable(&self, address: u64, length: usize) -> Option<Writable<'_>> {
-        // SAFETY: as in `recent`, of which it is a copy.
+        // SAFETY: the pointer is null or equal to `self.recent`, so the reasoning in `recent` holds.
         let direct = unsafe { self.recent_to_write.load(Ordering::Relaxed).as_ref() }?;
         direct.writable(address.wrapping_sub(self.recent_first.get()), length)
     }

@@ -28,5 +28,6 @@ pub use desk::CopyingThread;
 pub(crate) use dirty::DirtyLog;
 pub(crate) use mapping::FileWindow;
 pub use maps::Backing;
+pub(crate) use process::read_process_word;
 pub use space::Memory;
 pub(crate) use transfer::{CopyFailure, Source, Staging};

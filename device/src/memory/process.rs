@@ -10,9 +10,9 @@ use crate::Error;
 use crate::error::require;
 
 /// The most that one call scatters to.
-pub(super) const MOST_RANGES: usize = 64;
+pub(super) const MAX_RANGES: usize = 64;
 
-/// It has a number, a memory file, or both.
+/// A range of a process's memory, reached by its pid, by its `/proc/PID/mem`, or by both.
 pub(super) struct Process {
     /// The fast way. Linux checks the right to use it at each call, against the main thread.
     pid: Option<i32>,
@@ -39,17 +39,28 @@ fn whole(moved: io::Result<usize>, length: usize) -> Result<(), Why> {
     }
 }
 
-/// There is none if `/proc` numbers processes as another namespace does.
+/// Whether `/proc` was mounted for our pid namespace. Otherwise a pid names another process there.
+pub(super) fn proc_is_ours() -> bool {
+    let own = std::process::id().to_string();
+    std::fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == own.as_str())
+}
+
+/// Reads 8 bytes of a process by its pid alone, with no fallback to its memory file.
+pub(crate) fn read_process_word(pid: i32, address: u64) -> Option<u64> {
+    let mut bytes = [0; 8];
+    let process = Process::new(Some(pid), None, address, bytes.len() as u64).ok()?;
+    process.read(0, &mut bytes).ok()?;
+    Some(u64::from_ne_bytes(bytes))
+}
+
 fn memory_file(pid: i32) -> Option<File> {
-    let own = std::fs::read_link("/proc/self").ok()?;
-    let is_ours = own.as_os_str() == std::process::id().to_string().as_str();
     let open = || {
         File::options()
             .read(true)
             .write(true)
             .open(format!("/proc/{pid}/mem"))
     };
-    is_ours.then(open)?.ok()
+    proc_is_ours().then(open)?.ok()
 }
 
 impl Process {
@@ -75,7 +86,7 @@ impl Process {
         })
     }
 
-    /// `moved` is the outcome by the process's number, if it has one.
+    /// Gives `moved`, the outcome of a call by pid. If there is no pid, or it was refused, it tries `by_file`.
     fn or_by_file(
         &self,
         moved: Option<isize>,
@@ -92,7 +103,7 @@ impl Process {
         }
     }
 
-    /// The place at `offset`, if this is another process than ours and has a number.
+    /// The place at `offset`, if this is another process than ours and its pid is known.
     pub(super) fn remote(&self, offset: u64) -> Option<Remote> {
         let (pid, address) = (self.pid.filter(|_| !self.is_own)?, self.start + offset);
         Some(Remote { pid, address })
@@ -127,7 +138,7 @@ impl Process {
         parts: &[IoSlice],
     ) -> Result<(), Why> {
         let address = |distance| self.start + offset + distance as u64;
-        let mut remote = [const { MaybeUninit::uninit() }; MOST_RANGES];
+        let mut remote = [const { MaybeUninit::uninit() }; MAX_RANGES];
         for (slot, &(distance, length)) in remote[..ranges.len()].iter_mut().zip(ranges) {
             slot.write(vector(address(distance), length));
         }
@@ -155,7 +166,7 @@ impl Process {
     }
 }
 
-/// A place in a process, by the process's number.
+/// An address in another process.
 #[derive(Clone, Copy)]
 pub(super) struct Remote {
     pub(super) pid: i32,

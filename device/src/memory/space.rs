@@ -57,7 +57,7 @@ impl Memory {
     }
 
     pub(crate) fn set_tap(&mut self, tap: Option<Box<RefCell<Tap>>>) {
-        self.maps.set_forgets(tap.is_some());
+        self.maps.set_bypasses_recent(tap.is_some());
         self.tap = tap;
     }
 

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use ehca_qp::{Payload, Span};
 
 use super::access::{Unreachable, Why};
-use super::cache::room_like;
+use super::cache::room_aligned_like;
 use super::copier;
 use super::direct::{Gone, Readable, Writable};
 use super::held;
@@ -98,7 +98,7 @@ impl Memory {
         room: &'a mut Vec<u8>,
     ) -> Result<&'a [u8], Unreachable> {
         let first = runs(spans, payload).next().unwrap_or_default();
-        let bytes = room_like(room, first.address, payload.length as usize);
+        let bytes = room_aligned_like(room, first.address, payload.length as usize);
         self.gather_into(spans, payload, bytes)?;
         Ok(bytes)
     }
@@ -238,7 +238,7 @@ impl Memory {
             let (to_map, length) = self.maps.find(to, length).map_err(CopyFailure::Target)?;
             let [from_process, to_process] =
                 [from_map, to_map].map(|map| matches!(map.place, Place::Process(_)));
-            // An adapter's own batch may read what it has just written.
+            // A batch from this same adapter may read what it has just written, so none of it is held.
             if (from_process || to_process)
                 && length <= held::LONGEST
                 && self.held.is_open()
@@ -246,7 +246,7 @@ impl Memory {
                 && !std::ptr::eq(source, self)
             {
                 let bytes = &mut staging.room.borrow_mut();
-                let bytes = room_like(bytes, from, length);
+                let bytes = room_aligned_like(bytes, from, length);
                 let read_page = |page, into: &mut [u8]| source.read(page, into).is_ok();
                 if !(from_process && self.held.read_ahead(from, bytes, read_page)) {
                     source.read(from, bytes).map_err(CopyFailure::Source)?;
@@ -276,7 +276,7 @@ impl Memory {
             }
         }
         let room = &mut staging.room.borrow_mut();
-        let bytes = room_like(room, from, length);
+        let bytes = room_aligned_like(room, from, length);
         source.read(from, bytes).map_err(CopyFailure::Source)?;
         self.write(to, bytes).map_err(CopyFailure::Target)?;
         Ok(length)

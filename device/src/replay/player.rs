@@ -137,7 +137,8 @@ impl Replay {
         })
     }
 
-    /// Gives the input, and says how the answer differs. What was refused then is refused now.
+    /// Gives the input, and says how the answer differs. Errors are dropped, since the recorded call met them
+    /// too.
     fn give(&mut self, input: &Input) -> Result<Option<String>, ReplayError> {
         let subnet = &self.subnet;
         match *input {

@@ -113,7 +113,8 @@ fn connect_at_any_depth(path: &Path) -> io::Result<UnixStream> {
     UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
-/// Such an error is passed on as it is, since adding words to it would lose its number.
+/// Whether the process is out of descriptors or memory. Callers pass such an error on unchanged, since adding
+/// words to it would lose its errno.
 pub(crate) fn is_limit(error: &io::Error) -> bool {
     matches!(
         Errno::from_io_error(error),
@@ -146,7 +147,7 @@ fn new_socket() -> io::Result<OwnedFd> {
     )?)
 }
 
-/// A confined server may make this kind.
+/// It is a memfd because the server's seccomp filter allows those.
 fn spare_descriptor() -> Option<OwnedFd> {
     memfd_create("ehca-reserve", MemfdFlags::CLOEXEC).ok()
 }

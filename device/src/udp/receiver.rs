@@ -38,8 +38,8 @@ impl Receiver {
         self.socket.as_fd()
     }
 
-    /// Makes the next step look, since a datagram may be what wakes it.
-    pub(crate) fn rest(&mut self) {
+    /// Makes the next call of [`Self::next`] read the socket, however lately it has been read.
+    pub(crate) fn look_at_once(&mut self) {
         self.next_look = 0;
     }
 

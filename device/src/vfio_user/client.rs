@@ -298,8 +298,9 @@ impl Client {
             .map(drop)
     }
 
-    /// Offers the server a thread that fetches long payloads for this process. If that is wanted, the
-    /// caller should run it. It is at most once, after [`Self::expose_process`].
+    /// Offers the server a thread that fetches long payloads for this process. If the server wants it, the
+    /// caller should run the result on a new thread. Only the first call after [`Self::expose_process`] makes
+    /// an offer.
     #[doc(hidden)]
     pub fn lend_thread(&self) -> io::Result<Option<CopyingThread>> {
         if !self.may_lend.swap(false, Ordering::Relaxed) {

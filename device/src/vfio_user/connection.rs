@@ -2,11 +2,12 @@
 
 use std::io::{self, ErrorKind, IoSliceMut};
 use std::mem::{MaybeUninit, take};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use nix::sys::socket::{getsockopt, sockopt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
@@ -28,7 +29,7 @@ use crate::socket::outbox::Outbox;
 
 /// How many messages a client gets through before the others, and the subnet, have their turn.
 const MESSAGES_PER_TURN: usize = 32;
-/// So many of the shortest accesses fill it.
+/// Room for one turn's worth of the shortest accesses.
 const PEEK_LENGTH: usize = MESSAGES_PER_TURN * (HEADER + size_of::<Access>());
 const HEADER: usize = size_of::<Header>();
 
@@ -116,7 +117,8 @@ impl Connection {
             self.finish(outcome);
             self.outbox.flush(&self.socket)?;
         }
-        // After the reply, since this wakes a client that waits for one.
+        // Take the peeked bytes off the socket only after replying, since doing so wakes a client that is
+        // waiting.
         if done > 0 && recv(&self.socket, &mut bytes[..done], RecvFlags::DONTWAIT)?.0 != done {
             return Err(ErrorKind::UnexpectedEof.into());
         }
@@ -297,34 +299,18 @@ pub(super) fn may_warn() -> bool {
         .is_some()
 }
 
+/// Who connected. rustix's own call cannot express pid 0, which a peer outside our pid namespace has.
+fn peer(socket: &UnixStream) -> Option<UCred> {
+    let peer = getsockopt(socket, sockopt::PeerCredentials).ok()?;
+    Some(UCred {
+        pid: Pid::from_raw(peer.pid())?,
+        uid: Uid::from_raw(peer.uid()),
+        gid: Gid::from_raw(peer.gid()),
+    })
+}
+
 fn random_word() -> Option<u64> {
     let mut bytes = [0; 8];
     let count = getrandom(&mut bytes, GetRandomFlags::NONBLOCK).ok()?;
     (count == bytes.len()).then_some(u64::from_ne_bytes(bytes))
-}
-
-/// Who connected. rustix's own call cannot express pid 0, which a peer outside our pid namespace has.
-fn peer(socket: &UnixStream) -> Option<UCred> {
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: 0,
-        gid: 0,
-    };
-    let mut size = size_of_val(&peer) as libc::socklen_t;
-    let (socket, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: the kernel writes at most `size` bytes to `peer`. A failure leaves pid 0.
-    unsafe {
-        libc::getsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            value,
-            &mut size,
-        )
-    };
-    Some(UCred {
-        pid: Pid::from_raw(peer.pid)?,
-        uid: Uid::from_raw(peer.uid),
-        gid: Gid::from_raw(peer.gid),
-    })
 }

@@ -17,6 +17,7 @@ use super::protocol::{MAP_BY_MMAP, Map, ProcessMap, Refusal, Unmap};
 use super::sharing::SharingCheck;
 use super::windows::{Place, Windows};
 use crate::lock;
+use crate::memory::read_process_word;
 use crate::{Adapter, Backing, Error};
 
 /// The protocol's default.
@@ -199,7 +200,7 @@ impl Maps {
         if self.process.is_none() {
             let process = pidfd_open(peer.pid, PidfdFlags::empty())
                 .map_err(|_| denied("the server cannot watch the client's process"))?;
-            if read_word(pid, map.proof_address) != Some(challenge) {
+            if read_process_word(pid, map.proof_address) != Some(challenge) {
                 return Err(denied(
                     "the server cannot read the challenge from the client",
                 ));
@@ -210,7 +211,8 @@ impl Maps {
         self.insert(
             map.address,
             map.size,
-            // SAFETY: the client has asked for this, under the contract of `Client::expose_process`.
+            // SAFETY: the client has asked for this, under the contract of `Client::expose_process`. The
+            // challenge has shown that the pid is its own.
             unsafe { Backing::process(pid, address) },
             Usage::default(),
         )
@@ -320,17 +322,4 @@ fn refusal(error: Error) -> Refusal {
         ),
         _ => Refusal::invalid(error),
     }
-}
-
-fn read_word(pid: i32, address: u64) -> Option<u64> {
-    let mut word = 0u64;
-    let vector = |iov_base| libc::iovec {
-        iov_base,
-        iov_len: size_of::<u64>(),
-    };
-    let local = vector((&raw mut word).cast());
-    let remote = vector(std::ptr::without_provenance_mut(address as usize));
-    // SAFETY: the kernel writes only to `word`, and checks the remote address itself.
-    let count = unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) };
-    (count == 8).then_some(word)
 }

@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 
 use super::protocol::{
     DeviceState, Feature, LoggingControl, LoggingRange, LoggingReport, MAX_BULK, MigrationData,
-    Refusal, split,
+    Refusal, require_room, split,
 };
 use crate::error::Error;
 use crate::memory::DirtyLog;
@@ -50,16 +50,6 @@ fn refusal(error: Error) -> Refusal {
     match error {
         Error::IdentityInUse(_) => Refusal::new(Errno::BUSY, error),
         _ => Refusal::invalid(error),
-    }
-}
-
-/// Checks that the client has left room for a reply of this size.
-fn require_room(argsz: u32, size: usize) -> Result<(), Refusal> {
-    match size <= argsz as usize {
-        true => Ok(()),
-        false => Err(Refusal::invalid(format!(
-            "argsz is {argsz}, and the reply needs {size}"
-        ))),
     }
 }
 

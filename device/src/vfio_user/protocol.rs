@@ -13,7 +13,7 @@ pub(super) const MAX_DESCRIPTORS: usize = 16;
 pub(super) const MAX_TRANSFER: usize = 16 << 10;
 /// The most bytes of saved state or of a dirty bitmap in one message: the protocol's default.
 pub(super) const MAX_BULK: usize = 1 << 20;
-/// The largest message but one of those, with its header.
+/// The largest message, with its header, apart from those that carry saved state or a bitmap.
 pub(super) const MAX_MESSAGE: usize = size_of::<Header>() + size_of::<Access>() + MAX_TRANSFER;
 
 pub(super) mod command {
@@ -151,6 +151,16 @@ impl Refusal {
 
     pub(super) fn invalid(reason: impl ToString) -> Self {
         Self::new(Errno::INVAL, reason)
+    }
+}
+
+/// Checks that the client has left room for a reply of this size.
+pub(super) fn require_room(argsz: u32, size: usize) -> Result<(), Refusal> {
+    match size <= argsz as usize {
+        true => Ok(()),
+        false => Err(Refusal::invalid(format!(
+            "argsz is {argsz}, and the reply needs {size}"
+        ))),
     }
 }
 

@@ -28,7 +28,7 @@ pub fn connect_for_another(server: &Path) -> io::Result<UnixStream> {
     Ok(socket.into())
 }
 
-/// In doubt, it was.
+/// Whether the peer made this connection for another process. If that cannot be told, it says yes.
 pub(super) fn was_handed_on(connection: &UnixStream) -> bool {
     let is_marked = |name: &[u8]| name.starts_with(MARK);
     (connection.peer_addr()).map_or(true, |it| it.as_abstract_name().is_some_and(is_marked))

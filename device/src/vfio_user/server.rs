@@ -178,7 +178,7 @@ impl Server {
         let (mut next_look, mut next_yield, mut spin) = (origin, origin, SPIN);
         loop {
             let now = origin + start.elapsed();
-            let (step, has_worked) = self.subnet.step_and_tell(now);
+            let (step, has_worked) = self.subnet.step_and_report_work(now);
             if step.busy || has_worked {
                 next_yield = now + spin;
             } else if step.polling && now >= next_yield {
@@ -236,8 +236,9 @@ impl Server {
             result => result?.0,
         };
         if !events.is_empty() {
-            // Hardware has fetched a request by the time its driver can destroy the queue pair, and
-            // programs rely on that. This also dates what the clients now do from after any sleep.
+            // Step before serving the clients. Hardware has fetched a request by the time its driver can
+            // destroy the queue pair, and programs rely on that. The step also brings the subnet's clock up to
+            // date after a sleep.
             self.subnet.step(clock());
         }
         for token in events.iter().map(|event| event.data.u64()) {

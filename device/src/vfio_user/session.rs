@@ -21,7 +21,8 @@ use super::eventfd::Eventfd;
 use super::maps::Maps;
 use super::migration::Migration;
 use super::protocol::{
-    Access, DeviceInfo, IrqInfo, MAX_TRANSFER, Refusal, RegionInfo, SetIrqs, Unmap, command, split,
+    Access, DeviceInfo, IrqInfo, MAX_TRANSFER, Refusal, RegionInfo, SetIrqs, Unmap, command,
+    require_room, split,
 };
 use crate::lock;
 use crate::{Bar, Error, Memory, Msi, PciFunction, PciIds, Subnet};
@@ -278,13 +279,8 @@ fn one_file(mut descriptors: Vec<OwnedFd>) -> Result<Option<File>, Refusal> {
 
 /// The size of a reply of type `T`, if the client has left room for it.
 fn reply_size<T>(argsz: u32) -> Result<u32, Refusal> {
-    let size = size_of::<T>() as u32;
-    if argsz < size {
-        return Err(Refusal::invalid(format!(
-            "argsz is {argsz}, and the reply needs {size}"
-        )));
-    }
-    Ok(size)
+    require_room(argsz, size_of::<T>())?;
+    Ok(size_of::<T>() as u32)
 }
 
 fn device_info(asked: DeviceInfo, out: &mut Vec<u8>) -> Result<(), Refusal> {

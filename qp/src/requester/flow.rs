@@ -29,9 +29,9 @@ pub(crate) struct Flow {
     /// Below this the window doubles each round trip.
     threshold: u32,
     most: u32,
-    /// Growth that does not yet amount to a packet, times the window.
+    /// Growth so far towards the next packet of window, in units of 1 / `window`.
     credit: u32,
-    /// At least half of the window was in use. Otherwise a larger one has not been shown to be safe.
+    /// At least half of the window was in use. It grows only then, since light traffic does not test it.
     is_used: bool,
     /// Where each read or atomic request on the wire ends, oldest first.
     fetches: VecDeque<Psn>,

@@ -122,7 +122,7 @@ impl QueuePair {
         };
         let (requester, cursor) = (&mut self.requester, usize::from(saved.cursor));
         requester.seek(Psn::new(saved.next_psn));
-        // It may have yet to pass changes of keys, which send nothing.
+        // The saved cursor may lag behind `seek`, but only by changes of keys, which take no PSN.
         let passed = requester.window.get(cursor..requester.cursor);
         requester.cursor = cursor;
         check(

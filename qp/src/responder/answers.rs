@@ -46,7 +46,8 @@ impl QueuePair {
             return Err(Fatal::OVERSIZED);
         }
         self.allow(Access::RemoteRead)?;
-        // Nothing after a bad read may be carried out. A held one can still be poked right.
+        // Check the key on arrival, since no request after a bad read may be carried out. A held read is
+        // checked later, because a store to its slot can still correct it.
         if source.length > 0 && !self.holds_reads() {
             (host.check(source, Access::RemoteRead)).map_err(Fatal::access)?;
         }
@@ -106,7 +107,7 @@ impl QueuePair {
     }
 
     /// Whether `hold_reads` is set.
-    pub fn holds_reads(&self) -> bool {
+    fn holds_reads(&self) -> bool {
         qpedx_hcr::HOLD_READS.is_set(self.registers.qpedx_hcr.get())
     }
 
@@ -163,7 +164,7 @@ impl QueuePair {
         answers.entries[index].owes_ack = false;
         let (entry, is_starting) = (answers.entries[index], answers.starting & 1 << index != 0);
         if self.held_read().is_some() {
-            // Only what follows a held read waits for it.
+            // The requests before a held read must not wait for it, so they get an ACK of their own.
             let (psn, msn) = (
                 entry.first_psn.previous(),
                 entry.msn.wrapping_sub(1) & 0xff_ffff,

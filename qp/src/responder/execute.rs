@@ -64,7 +64,8 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Across a network, packets may come one by one. Within a message, only those that ask get an ACK there.
+    /// Whether a burst needs an ACK. Across a network packets may come one by one, so in mid-message only those
+    /// that ask get one.
     #[inline]
     fn owes_ack_after(&self, burst: &Burst) -> bool {
         burst.last
@@ -206,7 +207,8 @@ impl QueuePair {
         Ok(())
     }
 
-    /// A packet with immediate data consumes a receive even so, to report the bad key.
+    /// The failure of a write with a bad key. With immediate data it also consumes a receive, to report the
+    /// key.
     #[cold]
     fn refuse_write(&mut self, burst: &Burst, denied: Denied, host: &mut impl Host) -> Fatal {
         let reports = burst.consumes_a_receive()

@@ -1,10 +1,8 @@
 //! The two CRCs, as their bytes stand on the wire (InfiniBand 7.8).
 
-use crc::{Algorithm, CRC_32_ISO_HDLC, Crc, Table};
+use crc::{Algorithm, Crc, Table};
 
 use super::{BTH_SIZE, GRH_SIZE, LRH_SIZE, NEXT_IS_GRH};
-
-static INVARIANT: Crc<u32, Table<16>> = Crc::<u32, Table<16>>::new(&CRC_32_ISO_HDLC);
 
 static VARIANT: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&Algorithm {
     width: 16,
@@ -40,7 +38,7 @@ pub(super) fn invariant(body: &[u8]) -> [u8; 4] {
     // The reserved byte before the destination queue pair.
     headers[bth + 4] = 0xff;
 
-    let mut digest = INVARIANT.digest();
+    let mut digest = crc32fast::Hasher::new();
     digest.update(&headers[..start.len()]);
     digest.update(rest);
     digest.finalize().to_le_bytes()

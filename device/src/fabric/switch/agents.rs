@@ -7,11 +7,11 @@ use zerocopy::{FromBytes, transmute};
 use super::Switch;
 use crate::agent::attributes::{self as attribute, ManagerInfo, NodeInfo, NodeType, SwitchInfo};
 use crate::agent::counters::{self, Counts};
-use crate::agent::port_info::{LAST_UNICAST_LID, PortInfo, capability};
+use crate::agent::port_info::{LAST_UNICAST_LID, MULTICAST_LIDS, PortInfo, capability};
 use crate::agent::smp::{Data, PERFORMANCE, Refusal, Smp, data};
 use crate::fabric::manager::MANAGER_LID;
 use crate::fabric::topology::{self, Cable, NO_PORT, Place, SPINE, Socket, port_count};
-use crate::hca::{MULTICAST_LIDS, Verdict};
+use crate::hca::Verdict;
 
 /// Our definition, next to the adapter's.
 const DEVICE_ID: u16 = 0xe4cb;

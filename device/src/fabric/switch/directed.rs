@@ -12,7 +12,7 @@ use crate::fabric::topology::{Place, Socket};
 use crate::hca::Verdict;
 use crate::memory::Unreachable;
 
-const MOST_HOPS: u8 = 63;
+const MAX_HOPS: u8 = 63;
 const BAD_ROUTE: &str = "its directed route is malformed";
 
 type Routed = Result<Place, &'static str>;
@@ -29,7 +29,7 @@ impl Switch {
         };
         let mut header = *transit.header;
         let routed = match smp.class {
-            DIRECTED if smp.hop_count > MOST_HOPS || smp.directed_dlid != PERMISSIVE_LID => {
+            DIRECTED if smp.hop_count > MAX_HOPS || smp.directed_dlid != PERMISSIVE_LID => {
                 Err(BAD_ROUTE)
             }
             DIRECTED if smp.is_returning() => self.go_back(transit, &mut smp, &mut header),

@@ -5,12 +5,11 @@ use zerocopy::{FromBytes, transmute};
 
 use super::{Mad, Origination, Switch, Transit};
 use crate::admin;
-use crate::agent::smp::{PERFORMANCE, Smp};
+use crate::agent::smp::{MANAGEMENT_QKEY, PERFORMANCE, Smp};
 use crate::fabric::manager::PortId;
 use crate::fabric::topology::{Place, Socket};
 use crate::memory::Unreachable;
 
-const MANAGEMENT_QKEY: u32 = 0x8001_0000;
 const PERFORMANCE_QP: u32 = 2;
 
 fn is_management_datagram(packet: &Transit) -> bool {

@@ -26,7 +26,8 @@ use super::manager::{ForwardingTable, MANAGER_LID, PortId};
 use super::topology::{Place, Topology};
 use crate::admin::Administrator;
 use crate::agent::counters::Counter;
-use crate::hca::{Delivery, Hca, MULTICAST_LIDS, Unreadable};
+use crate::agent::port_info::MULTICAST_LIDS;
+use crate::hca::{Delivery, Hca, Unreadable};
 use crate::memory::{Memory, Source, Staging, Unreachable};
 use crate::offer::FIRST_QP;
 use crate::trace::{Subject, Traced};
@@ -233,7 +234,7 @@ impl Switch {
     #[inline]
     fn deliver_to(&mut self, to: PortId, transit: &Transit) -> Result<(), Unreadable> {
         let (PortId { adapter, port }, qp, mut done) = (to, transit.header.destination_qp, 0);
-        // Whatever turns out not to arrive is taken off again.
+        // The packets are counted first. Any that are not delivered are subtracted below.
         self.adapters
             .enter(adapter)
             .counts_mut(port)

@@ -4,9 +4,9 @@ use ehca_mmio::query::PortState;
 
 use super::{Switch, Transit};
 use crate::agent::counters::Counter;
+use crate::agent::port_info::MULTICAST_LIDS;
 use crate::fabric::manager::{self, PortId};
 use crate::fabric::topology::{LEAVES, NO_PORT, Place, SPINE, Socket, UPLINK, port_count};
-use crate::hca::MULTICAST_LIDS;
 
 /// For each leaf, whether a multicast packet gets there.
 pub(super) type Reach = [bool; LEAVES];

@@ -45,7 +45,7 @@ pub(super) fn bare(code: ReturnCode) -> Reply {
 /// A call that failed by the driver's fault. One that fails otherwise is a [`bare`] reply.
 pub(super) struct Refusal {
     pub(super) code: ReturnCode,
-    /// Its place is filled in last.
+    /// Its `place` is empty until `hypercall` fills in the name of the call.
     pub(super) mistake: Box<Mistake>,
 }
 
@@ -197,7 +197,7 @@ pub(super) fn read_page_list(hca: &Hca, address: u64, count: u64) -> Outcome<Vec
     Ok(list.into_iter().map(U64::get).collect())
 }
 
-/// No call says "last": the device counts.
+/// The reply to H_REGISTER_RPAGES. The driver never marks its last call, so the count of missing pages decides.
 pub(super) fn progress(missing: u64) -> Outcome {
     match missing {
         0 => success([]),

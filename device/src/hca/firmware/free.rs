@@ -81,7 +81,7 @@ fn free_qp(hca: &mut Hca, number: u32) -> u64 {
     if let Some(port) = qp.transport.alias_port() {
         hca.change_link(port, |link| match qp.transport.is_qp0() {
             true => link.qp0 = None,
-            false => link.alias = None,
+            false => link.qp1 = None,
         });
     }
     hca.ports.groups.retain(|_, members| {

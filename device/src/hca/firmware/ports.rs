@@ -7,8 +7,9 @@ use ehca_qp::Transport;
 
 use super::call::{ADAPTER, Args, Outcome, bare, ensure, find, refusal, success};
 use super::queue_pairs::find_built_qp;
+use crate::agent::port_info::MULTICAST_LIDS;
 use crate::hca::adapter::Hca;
-use crate::hca::ports::{MULTICAST_LIDS, Ports};
+use crate::hca::ports::Ports;
 use crate::hca::table::Handle;
 
 const PERFORMANCE_AGENT: u64 = 2;
@@ -60,7 +61,7 @@ pub(super) fn find_new_alias(hca: &Hca, args: Args, number: u32) -> Outcome<(Han
     find_built_qp(hca, args.r(5))?;
     let (qp, port) = (&hca.qps[handle.number], index as u8 + 1);
     let link = &hca.ports.links[index];
-    let present = if number == 0 { link.qp0 } else { link.alias };
+    let present = if number == 0 { link.qp0 } else { link.qp1 };
     let is_new = present.is_none() && qp.transport.alias_port().is_none();
     ensure!(
         is_new,
@@ -83,7 +84,7 @@ pub(super) fn define_alias(hca: &mut Hca, args: Args) -> Outcome {
     let (handle, index) = find_new_alias(hca, args, 1)?;
     let port = index as u8 + 1;
     hca.with_transport(handle.number, |transport, _| transport.set_alias_port(port));
-    hca.change_link(port, |link| link.alias = Some(handle.number));
+    hca.change_link(port, |link| link.qp1 = Some(handle.number));
     success([(4, PERFORMANCE_AGENT), (5, BASEBOARD_AGENT)])
 }
 

@@ -88,10 +88,10 @@ pub(super) fn modify_qp(hca: &mut Hca, args: Args) -> Outcome {
     if let Some(port) =
         Ports::index(block.prim_phys_port.get()).filter(|_| mask.contains(QpMask::PRIM_PHYS_PORT))
     {
-        let (has_alias, port) = (hca.ports.links[port].alias.is_some(), port + 1);
+        let (has_qp1, port) = (hca.ports.links[port].qp1.is_some(), port + 1);
         let cure = "give the port a UD queue pair with H_DEFINE_AQP1 first";
         ensure!(
-            has_alias,
+            has_qp1,
             H_PORT_PARM,
             handle,
             "port {port} has not been activated",

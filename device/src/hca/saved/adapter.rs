@@ -103,7 +103,7 @@ fn save_port(address: Port, link: Link, agent: &Agent) -> format::Port {
     let Link {
         down,
         // The queue pair says so.
-        alias: _,
+        qp1: _,
         qp0: _,
         // The settings do.
         unready: _,
@@ -249,7 +249,7 @@ impl Hca {
             self.ports.addresses[index].pkeys = port.pkeys;
             self.ports.links[index] = Link {
                 down: port.down,
-                alias: None,
+                qp1: None,
                 qp0: None,
                 unready: None,
                 capabilities: PortCapabilities::from_bits_truncate(port.capabilities),

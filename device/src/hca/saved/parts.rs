@@ -17,7 +17,7 @@ impl<T> Table<T> {
             numbers: _,
             first: _,
             // An Ethernet adapter is never saved.
-            scatter: _,
+            random: _,
             slots,
             free,
         } = self;

@@ -307,7 +307,7 @@ impl Hca {
                 let link = self.ports.links.get_mut(usize::from(port).wrapping_sub(1));
                 let alias = link.map(|link| match qp.transport.is_qp0() {
                     true => &mut link.qp0,
-                    false => &mut link.alias,
+                    false => &mut link.qp1,
                 });
                 check(
                     alias.is_some_and(|alias| is_datagram && alias.replace(number).is_none()),

@@ -7,14 +7,15 @@ use ehca_qp::{Grh, Packet, Transport, wire};
 
 use super::request::Farewell;
 use crate::Subnet;
+use crate::agent::smp::MANAGEMENT_QKEY;
 
-/// So many are sent at once, which a peer's QP1 has receives for, and then there is a pause.
+/// How many are sent before each pause. A peer's QP1 has that many receives posted.
 const BURST: usize = 256;
 const PAUSE: Duration = Duration::from_millis(50);
-/// The reply goes to an adapter that has gone, so under a fault each is simply sent this often.
+/// While a fault is in force, each is sent this often. No reply can show that it arrived, since its sender has
+/// gone.
 const TRIES_UNDER_FAULTS: u8 = 16;
-const MOST_WAITING: usize = 1 << 16;
-const QP1_QKEY: u32 = 0x8001_0000;
+const MAX_WAITING: usize = 1 << 16;
 
 #[derive(Default)]
 pub(super) struct Farewells {
@@ -25,7 +26,7 @@ pub(super) struct Farewells {
 
 impl Farewells {
     pub(super) fn add(&mut self, farewells: impl Iterator<Item = Farewell>) {
-        let room = MOST_WAITING - self.waiting.len();
+        let room = MAX_WAITING - self.waiting.len();
         self.waiting
             .extend(farewells.take(room).map(|farewell| (farewell, 0)));
     }
@@ -58,7 +59,7 @@ fn encode(farewell: &Farewell) -> Vec<u8> {
     let mut packet = Packet::default();
     (packet.slid, packet.dlid, packet.pkey) = (farewell.slid, farewell.dlid, farewell.pkey);
     (packet.transport, packet.first, packet.last) = (Transport::Ud, true, true);
-    (packet.source_qp, packet.destination_qp, packet.qkey) = (1, 1, QP1_QKEY);
+    (packet.source_qp, packet.destination_qp, packet.qkey) = (1, 1, MANAGEMENT_QKEY);
     packet.grh = farewell.gids.map(|[source_gid, destination_gid]| Grh {
         source_gid,
         destination_gid,

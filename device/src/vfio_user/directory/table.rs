@@ -12,7 +12,7 @@ use crate::vfio_user::protocol::Refusal;
 use crate::{Subnet, lock};
 
 /// The most ports that a client holds, and the most farewells.
-const MOST_FOR_A_CLIENT: usize = 1 << 15;
+const MAX_FOR_A_CLIENT: usize = 1 << 15;
 const DATAGRAM_SIZE: usize = 256;
 
 /// Clones share it.
@@ -102,11 +102,11 @@ impl Tenant {
 }
 
 fn require_room<T>(held: &BTreeMap<u32, T>, id: u32, what: &str) -> Result<(), Refusal> {
-    match held.len() < MOST_FOR_A_CLIENT || held.contains_key(&id) {
+    match held.len() < MAX_FOR_A_CLIENT || held.contains_key(&id) {
         true => Ok(()),
         false => Err(Refusal::new(
             Errno::NOMEM,
-            format!("a client may have {MOST_FOR_A_CLIENT} {what}"),
+            format!("a client may have {MAX_FOR_A_CLIENT} {what}"),
         )),
     }
 }

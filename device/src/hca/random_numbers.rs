@@ -18,9 +18,9 @@ pub(super) enum Space {
 
 /// The numbers are ours and random, so one multiplication spreads them.
 #[derive(Default)]
-struct Spread(u64);
+struct MultiplyHasher(u64);
 
-impl Hasher for Spread {
+impl Hasher for MultiplyHasher {
     fn write(&mut self, bytes: &[u8]) {
         bytes.iter().for_each(|&byte| self.write_u32(byte.into()));
     }
@@ -36,15 +36,15 @@ impl Hasher for Spread {
     }
 }
 
-pub(super) struct Scatter {
+pub(super) struct RandomNumbers {
     space: Space,
     draws: Draws,
     /// Each slot's number. A free slot keeps its last.
     numbers: Vec<u32>,
-    positions: HashMap<u32, usize, BuildHasherDefault<Spread>>,
+    positions: HashMap<u32, usize, BuildHasherDefault<MultiplyHasher>>,
 }
 
-impl Scatter {
+impl RandomNumbers {
     pub(super) fn new(space: Space, draws: Draws) -> Self {
         Self {
             space,
