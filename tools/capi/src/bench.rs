@@ -77,7 +77,7 @@ impl SimSide {
         }))
     }
 
-    /// Unchecked, so that a test can provoke the adapter's own errors.
+    /// Offsets and lengths are not checked, so that a test can provoke the adapter's own errors.
     fn post(&self, work: &SimWork) -> Outcome<()> {
         let local = Sge {
             address: self.address.wrapping_add(work.offset),

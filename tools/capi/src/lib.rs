@@ -10,8 +10,11 @@
     reason = "the header is the documentation"
 )]
 
+#[doc(hidden)]
 pub mod bench;
+#[doc(hidden)]
 pub mod faults;
+#[doc(hidden)]
 pub mod packets;
 
 use std::cell::RefCell;
@@ -33,11 +36,13 @@ pub struct SimAdapter {
 
 thread_local!(static ERROR: RefCell<CString> = RefCell::default());
 
+/// Keeps an error for `ehca_sim_error`.
 fn remember<T>(result: Result<T, impl Display>) -> Option<T> {
     let keep = |error: &_| ERROR.set(CString::new(format!("{error}")).unwrap_or_default());
     result.inspect_err(keep).ok()
 }
 
+/// 0, or -1 with the error kept.
 fn code(result: Result<(), impl Display>) -> c_int {
     remember(result).map_or(-1, |()| 0)
 }
@@ -55,7 +60,10 @@ fn to_bar(bar: c_int) -> Option<Bar> {
     }
 }
 
-/// Behaves as `snprintf`. `out` must have room for `size` bytes.
+/// Behaves as `snprintf`.
+///
+/// # Safety
+/// `out` must have room for `size` bytes.
 unsafe fn copy_text(text: &str, out: *mut c_char, size: usize) -> usize {
     if let Some(room) = size.checked_sub(1) {
         let length = text.floor_char_boundary(room);

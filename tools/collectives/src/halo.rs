@@ -84,7 +84,7 @@ impl Halo {
         Ok(self.border(face)?.qp.endpoint()?)
     }
 
-    /// Connects a face. `settings` must retry a receiver that is not ready for ever.
+    /// Connects a face. `settings` must have unlimited RNR retries, as the default does.
     pub fn connect(&self, face: Face, neighbour: &Endpoint, settings: &Connection) -> Result<()> {
         Ok(self.border(face)?.qp.connect(neighbour, settings)?)
     }
@@ -108,6 +108,8 @@ impl Halo {
     }
 
     /// The sites beyond `face` as of the last exchange, in place: the neighbour's opposite face.
+    ///
+    /// Do not restore a [`Snapshot`](ehca_driver::Snapshot) while they are borrowed, since that writes to them.
     pub fn ghost(&self, face: Face) -> Result<&[u8]> {
         require(!self.busy, || {
             "the rank's last exchange did not finish".into()

@@ -77,7 +77,7 @@ impl Ring {
         Ok(self.to_next.endpoint()?)
     }
 
-    /// Connects to both neighbours. `settings` must retry a receiver that is not ready for ever.
+    /// Connects to both neighbours. `settings` must have unlimited RNR retries, as the default does.
     pub fn connect(
         &self,
         previous: &Endpoint,
@@ -255,7 +255,7 @@ impl AllReduce<'_> {
 impl Collective for AllReduce<'_> {
     fn poll(&mut self) -> Result<bool> {
         let before = self.posted + self.sent + self.received;
-        // Once done, what comes, a failure too, belongs to the next operation.
+        // Once this operation is done, further completions belong to the next, even failed ones.
         while self.ring.busy
             && let Some(completion) = self.ring.cq.poll()?
         {

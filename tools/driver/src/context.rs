@@ -72,7 +72,7 @@ impl Options {
 /// An open adapter. Clones share it, and it closes when the last object made from it is dropped.
 #[derive(Clone)]
 pub struct Context {
-    // Those that the QP1s themselves hold have none, which avoids a cycle.
+    // Empty in the clones that the QP1s themselves hold, which avoids a reference cycle.
     qp1s: Arc<[Qp]>,
     pub(crate) shared: Arc<Shared>,
 }
@@ -83,13 +83,15 @@ pub(crate) struct Shared {
     pub(crate) progress: ProgressTable,
     pub(crate) limits: HcaBlock,
     pub(crate) timeout: Duration,
+    /// It exists only while the adapter has a type 2 window.
     pub(crate) lingering: Mutex<Weak<Lingering>>,
     /// The page lists of fast regions that have been dropped.
     pub(crate) spare_page_lists: Mutex<Vec<RawDma>>,
     features: Features,
     last_pd: AtomicU32,
-    /// The GIDs that addresses have used, by port and index, since the last news of a port.
+    /// A cache for `create_address`, by port and index. It is cleared when a port changes or comes up.
     source_gids: Mutex<BTreeMap<(u8, u8), Gid>>,
+    /// The DMA address of the process's address 0, once the process is exposed.
     process_base: Mutex<Option<u64>>,
 }
 
@@ -163,7 +165,7 @@ impl Context {
         Cq::new(self, entries, 0)
     }
 
-    /// The same, with its events on one of the [`Options::completion_vectors`]. Each has its own event
+    /// Makes a completion queue whose events go to one of the [`Options::completion_vectors`]. Each has its own event
     /// queue and interrupt. [`Self::next_event`] reads them all.
     pub fn create_cq_on_vector(&self, entries: u32, vector: u8) -> Result<Cq> {
         Cq::new(self, entries, vector)

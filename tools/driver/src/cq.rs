@@ -10,8 +10,7 @@ use ehca_mmio::cqtemm::{cqx_feca, cqx_n0, cqx_n1};
 use ehca_mmio::extension::CqShadow;
 use ehca_mmio::hypercall::{Opcode, QueueType, ResourceType};
 
-use crate::dma::PAGE;
-use crate::dma::RawDma;
+use crate::dma::{PAGE, RawDma};
 use crate::error::require;
 use crate::event::Source;
 use crate::firmware::{Outputs, Resource};
@@ -209,7 +208,7 @@ impl Cq {
     pub fn wait_for(&self, timeout: Duration) -> Result<Option<Completion>> {
         let context = &self.0.context;
         let found = context.wait_until(timeout, || self.poll())?;
-        // Only a test bench can spare the time to look at every queue.
+        // Gathering notes looks at every queue of the subnet, which is too slow on real time.
         if let Err(error) = found.map_or(Err(Error::Timeout), Completion::ok)
             && context.link().virtual_time().is_some()
         {
@@ -251,7 +250,8 @@ impl Cq {
             context.has(Features::RESIZE_CQ),
             "the RESIZE_CQ extension is not in use",
         )?;
-        // Declared first, so that the ring outlives the queue that may still have it.
+        // The adapter takes the new ring from a temporary queue, the donor. After an error the donor
+        // must be freed before its ring, and locals drop in the reverse order of their declaration.
         let (new_ring, donor, outputs);
         (donor, new_ring, outputs) = allocate(context, context.shared.events.handle, 0, entries)?;
         let (ring, cursor) = &mut *lock(&self.0.reader);
@@ -264,7 +264,8 @@ impl Cq {
         )?;
         let args = [self.handle(), donor.handle];
         let unread = (context.firmware().call(Opcode::H_RESIZE_CQ, &args)?).r(4) as usize;
-        // The unread entries become the end of a lap before the first.
+        // The adapter goes on at the start of the new ring. So the unread entries move to its end, with
+        // the valid bit of the lap before, and the cursor reads them and then wraps round.
         let (mut old, start) = (*cursor, new_ring.size() - unread * ENTRY);
         for offset in (start..new_ring.size()).step_by(ENTRY) {
             let entry: Cqe = ring.get(old.offset);
@@ -337,7 +338,7 @@ fn allocate(
     )?;
     let args = [ResourceType::CQ.0.into(), eq, token.into(), entries.into()];
     let (mut resource, outputs) = (context.firmware()).create(Opcode::H_ALLOC_RESOURCE, &args)?;
-    resource.force = true;
+    resource.frees_by_force = true;
     let ring = resource.supply(QueueType::PRIMARY, outputs.r(8) as usize * PAGE)?;
     Ok((resource, ring, outputs))
 }

@@ -37,7 +37,7 @@ impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let message = self.to_string();
         f.write_str(&message)?;
-        (crate::notes::of(&message).iter()).try_for_each(|note| write!(f, "\nnote: {note}"))
+        (crate::notes::of_error(&message).iter()).try_for_each(|note| write!(f, "\nnote: {note}"))
     }
 }
 

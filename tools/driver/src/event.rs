@@ -13,8 +13,7 @@ use ehca_mmio::event::{EventCode, Notification, eqe, neqe};
 use ehca_mmio::hypercall::{Opcode, QueueType, ResourceType, alloc_controls};
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::dma::PAGE;
-use crate::dma::RawDma;
+use crate::dma::{PAGE, RawDma};
 use crate::error::require;
 use crate::firmware::{Firmware, Resource};
 use crate::page::CQ_BLOCKS;
@@ -92,8 +91,9 @@ impl Ring {
 }
 
 struct State {
-    /// An event queue for each completion vector that has been used. The first always has been.
+    /// By completion vector. The first is made at the start, and the others at their first use.
     events: Vec<Option<Ring>>,
+    /// The size of each event queue.
     entries: u32,
     notifications: Ring,
     sources: HashMap<u32, Source>,
@@ -161,7 +161,8 @@ impl Events {
         Ok(ring.resource.handle)
     }
 
-    /// First makes the event queue of every vector, since a later one could not be dropped for a restore.
+    /// A restore needs newer resources to be dropped first, and a caller cannot drop an event queue. So
+    /// this makes those of all vectors before it saves.
     pub(crate) fn save(&self, firmware: &Arc<Firmware>) -> Result<EventMarks> {
         let vectors = lock(&self.state).events.len() as u8;
         (0..vectors).try_for_each(|vector| self.queue_of(firmware, vector).map(drop))?;

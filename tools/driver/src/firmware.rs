@@ -1,4 +1,4 @@
-//! Hypercalls, the resources that they make, and register pages.
+//! Hypercalls, and the resources that they make.
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
@@ -13,7 +13,7 @@ use crate::roster::{Roster, Stateful};
 use crate::{Error, Features, Link, Page, Result, lock, notes};
 
 /// A list of page addresses fills at most one page.
-const PAGES_PER_LIST: usize = PAGE / size_of::<u64>();
+pub(crate) const PAGES_PER_LIST: usize = PAGE / size_of::<u64>();
 
 /// r4 to r12 after a hypercall.
 pub(crate) struct Outputs([u64; 9]);
@@ -29,11 +29,12 @@ pub(crate) struct Firmware {
     pub(crate) link: Arc<dyn Link>,
     pub(crate) handle: u64,
     pub(crate) pool: Arc<Pool>,
-    /// Each with its owner, if that has state to save.
+    /// Every live [`Resource`], with the object that holds it if that has state for a snapshot to save.
     pub(crate) resources: Roster<Option<Weak<dyn Stateful>>>,
     /// The extensions in use, once they have been chosen.
     pub(crate) features: OnceLock<Features>,
-    /// It holds the page lists of queued hypercalls, until a later one has been answered.
+    /// Locked for each hypercall, so that they go one at a time. It holds the page lists of queued
+    /// hypercalls, which the adapter may read until a later call has been answered.
     mailbox: Mutex<Vec<RawDma>>,
     control_block: Mutex<RawDma>,
 }
@@ -42,7 +43,7 @@ impl Firmware {
     pub(crate) fn new(link: Arc<dyn Link>) -> Result<Arc<Self>> {
         let magic = link.load(Bar::Control, bar0::magic::OFFSET)?;
         require(magic == bar0::MAGIC, "the device is not an emulated eHCA")?;
-        notes::start_afresh();
+        notes::forget_shown();
         let pool = Arc::new(Pool::default());
         Ok(Arc::new(Self {
             handle: link.load(Bar::Control, bar0::adapter_handle::OFFSET)?,
@@ -121,7 +122,7 @@ impl Firmware {
         let resource = Resource {
             firmware: Arc::clone(self),
             handle: outputs.r(4),
-            force: false,
+            frees_by_force: false,
             serial: self.resources.enter(None),
         };
         Ok((resource, outputs))
@@ -142,7 +143,8 @@ pub(crate) struct Resource {
     pub(crate) firmware: Arc<Firmware>,
     pub(crate) handle: u64,
     /// Free a completion queue even if it has failed.
-    pub(crate) force: bool,
+    pub(crate) frees_by_force: bool,
+    /// Its entry in [`Firmware::resources`].
     serial: u64,
 }
 
@@ -153,7 +155,8 @@ impl Resource {
         self.firmware.resources.replace(self.serial, Some(owner));
     }
 
-    /// Makes it a new resource to snapshots, after a change that they cannot undo.
+    /// Gives it a new serial number after a change that a restore cannot undo, so that older snapshots
+    /// are refused.
     pub(crate) fn renew(&mut self) {
         self.firmware.resources.leave(self.serial);
         self.serial = self.firmware.resources.enter(None);
@@ -184,12 +187,13 @@ impl Resource {
 
     /// Allocates and registers a ring or a shadow.
     pub(crate) fn supply(&self, queue: QueueType, length: usize) -> Result<RawDma> {
-        self.supply_then(queue, length, false)
+        self.supply_ring(queue, length, false)
     }
 
-    /// The same for a ring. If a shadow follows, nothing waits for the adapter, which refuses the shadow
-    /// unless it has taken every page.
-    pub(crate) fn supply_then(
+    /// Allocates and registers a ring. With `DIRECT_REGIONS`, only the last hypercall waits for its answer.
+    /// If the caller supplies a shadow next, not even that one waits: the adapter refuses the shadow unless
+    /// it has taken every page, so a failure still shows.
+    pub(crate) fn supply_ring(
         &self,
         queue: QueueType,
         length: usize,
@@ -235,7 +239,7 @@ impl Resource {
 impl Drop for Resource {
     fn drop(&mut self) {
         self.firmware.resources.leave(self.serial);
-        let args = [self.handle, self.force.into()];
+        let args = [self.handle, self.frees_by_force.into()];
         if let Err(error) = self.firmware.call(Opcode::H_FREE_RESOURCE, &args) {
             self.firmware.pool.stop_reuse();
             // A link that is gone took the resource with it.

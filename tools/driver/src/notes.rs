@@ -1,7 +1,7 @@
 //! What adapters in this process can add to a failure, so that a test says why it failed.
 //!
-//! An [`Error`](crate::Error) has no room for notes, and is usually printed after its adapters have gone.
-//! So the thread keeps those of its latest error.
+//! The variants of [`Error`](crate::Error) are public and have no member for notes, and an error is usually
+//! printed after its adapters have gone. So each thread keeps the notes of its latest error here.
 
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
@@ -10,17 +10,17 @@ use ehca_mmio::hypercall::Opcode;
 
 use crate::Link;
 
-/// The most mistakes among the notes.
-const MISTAKES: usize = 5;
+/// Older mistakes are left out of the notes.
+const MAX_MISTAKES: usize = 5;
 
 thread_local! {
     /// The message of the latest error, and its notes.
     static LATEST: RefCell<(String, Vec<String>)> = RefCell::default();
-    /// Notes have been shown since the thread last opened an adapter.
+    /// Whether notes have been shown, so that a panic does not print them again.
     static ARE_SHOWN: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The mistakes and troubles of all adapters on the link's subnet.
+/// The notes of all adapters on the link's subnet. `waited` adds the reasons why nothing has completed.
 pub(crate) fn gather(link: &dyn Link, waited: bool) -> Vec<String> {
     let Some(status) = link.adapter().map(|adapter| adapter.subnet().status()) else {
         return Vec::new();
@@ -29,7 +29,7 @@ pub(crate) fn gather(link: &dyn Link, waited: bool) -> Vec<String> {
         (adapter.mistakes.iter()).map(|mistake| describe(adapter.index, mistake))
     });
     let mut notes: Vec<_> = mistakes.collect();
-    notes.drain(..notes.len().saturating_sub(MISTAKES));
+    notes.drain(..notes.len().saturating_sub(MAX_MISTAKES));
     [notes, status.notes(waited)].concat()
 }
 
@@ -47,6 +47,7 @@ pub(crate) fn of_hypercall(link: &dyn Link, opcode: Opcode) -> Vec<String> {
     note.into_iter().collect()
 }
 
+/// Makes `error` the thread's latest, with these notes.
 #[cold]
 pub(crate) fn attach(error: &impl Display, notes: Vec<String>) {
     // A driver may be dropped while its thread ends.
@@ -54,7 +55,7 @@ pub(crate) fn attach(error: &impl Display, notes: Vec<String>) {
 }
 
 /// The notes of the error with this message, if it is the thread's latest.
-pub(crate) fn of(message: &str) -> Vec<String> {
+pub(crate) fn of_error(message: &str) -> Vec<String> {
     let notes = LATEST.try_with(|latest| match &*latest.borrow() {
         (own, notes) if own == message => notes.clone(),
         _ => Vec::new(),
@@ -64,7 +65,8 @@ pub(crate) fn of(message: &str) -> Vec<String> {
     notes
 }
 
-pub(crate) fn start_afresh() {
+/// Lets the next panic print notes. A thread that opens an adapter has probably begun another test.
+pub(crate) fn forget_shown() {
     ARE_SHOWN.set(false);
 }
 

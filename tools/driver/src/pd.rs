@@ -37,7 +37,8 @@ impl Pd {
     /// [`Region::share`] do. No Rust reference to them may be live while it can write.
     ///
     /// The first call also [exposes the whole process](crate::Link::expose_process) to the adapter. The
-    /// typed calls keep to what is registered, so that contract binds only raw hypercalls and stores.
+    /// typed calls keep to what is registered, so that contract binds only raw hypercalls and stores, and
+    /// the restoring of saved state that has a region which has since been dropped.
     pub unsafe fn register(
         &self,
         start: *mut u8,
@@ -52,6 +53,7 @@ impl Pd {
     }
 
     /// How many bytes from address 0 [`Self::register`] can reach.
+    #[doc(hidden)]
     pub const ADDRESS_SPACE: u64 = crate::link::PROCESS_SIZE;
 
     /// Makes an unbound memory window.

@@ -8,11 +8,9 @@ use ehca_mmio::hypercall::{Opcode, PageSize, QueueType, ResourceType, region_con
 use zerocopy::big_endian::U64;
 
 use crate::error::require;
-use crate::firmware::{Outputs, Resource};
+use crate::firmware::{Outputs, PAGES_PER_LIST, Resource};
 use crate::window::Bindings;
 use crate::{Dma, Error, Features, Pd, Result, Rights, lock};
-
-const PAGES_PER_CALL: usize = 512;
 
 /// A piece of registered memory, as a local work request names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,11 +79,12 @@ pub struct Region {
     rkey: u32,
 }
 
+/// The adapter's side of a region. Bound windows and shared regions keep it after the [`Region`] is dropped.
 pub(crate) struct Registration {
     resource: Resource,
     _memory: Option<Arc<Dma>>,
     _parent: Option<Arc<Registration>>,
-    /// It is the driver's own memory, or a caller's that was lent for writing.
+    /// True for the driver's own memory, and for a caller's that was registered with local write.
     may_be_written: bool,
     pub(crate) pd: Pd,
 }
@@ -356,7 +355,7 @@ fn register_pages(
 ) -> Result<()> {
     let register = |address, count| region.register(QueueType::PRIMARY, size, address, count);
     loop {
-        let list: Vec<_> = pages.by_ref().take(PAGES_PER_CALL).collect();
+        let list: Vec<_> = pages.by_ref().take(PAGES_PER_LIST).collect();
         match list[..] {
             [] => return Ok(()),
             [page] => register(page.get(), 1)?,

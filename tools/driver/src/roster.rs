@@ -6,32 +6,41 @@ use std::sync::{Arc, Mutex};
 use crate::lock;
 
 /// Its entries have serial numbers, which are never used again.
-pub(crate) struct Roster<T>(Mutex<(u64, BTreeMap<u64, T>)>);
+pub(crate) struct Roster<T>(Mutex<State<T>>);
+
+struct State<T> {
+    last_serial: u64,
+    entries: BTreeMap<u64, T>,
+}
 
 impl<T> Default for Roster<T> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self(Mutex::new(State {
+            last_serial: 0,
+            entries: BTreeMap::new(),
+        }))
     }
 }
 
 impl<T: Clone> Roster<T> {
     pub(crate) fn enter(&self, entry: T) -> u64 {
-        let (last, entries) = &mut *lock(&self.0);
-        *last += 1;
-        entries.insert(*last, entry);
-        *last
+        let state = &mut *lock(&self.0);
+        state.last_serial += 1;
+        state.entries.insert(state.last_serial, entry);
+        state.last_serial
     }
 
     pub(crate) fn replace(&self, serial: u64, entry: T) {
-        lock(&self.0).1.insert(serial, entry);
+        lock(&self.0).entries.insert(serial, entry);
     }
 
     pub(crate) fn leave(&self, serial: u64) {
-        let _dropped_unlocked = lock(&self.0).1.remove(&serial);
+        // The binding makes the entry drop after the lock is released.
+        let _entry = lock(&self.0).entries.remove(&serial);
     }
 
     pub(crate) fn entries(&self) -> BTreeMap<u64, T> {
-        lock(&self.0).1.clone()
+        lock(&self.0).entries.clone()
     }
 }
 

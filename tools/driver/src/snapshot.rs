@@ -15,7 +15,7 @@ use crate::{Bench, Context, Result};
 ///
 /// The objects that existed then stay usable after each [`restore`](Self::restore). Ordinary memory from
 /// [`Pd::register`](crate::Pd::register) and the adapters' lists of mistakes are left out. No other thread
-/// may use or step the subnet during either call.
+/// may use or step the subnet during a save or a restore.
 ///
 /// ```
 /// use ehca_driver::{Bench, Work};
@@ -74,7 +74,10 @@ impl Snapshot {
     /// Returns to that moment, time and faults included.
     ///
     /// The same adapters, queues, regions and windows must exist as then, so first drop any that are newer.
-    /// Resizing a completion queue or re-registering a region replaces it. After an error, nothing has changed.
+    /// It also fails if a completion queue has since been resized, or a region re-registered. After an error,
+    /// nothing has changed.
+    ///
+    /// It overwrites every [`Buffer`](crate::Buffer), so no reference into one may be live.
     pub fn restore(&self) -> Result<()> {
         self.drivers.iter().try_for_each(Driver::check)?;
         self.subnet.restore(&self.state).map_err(io::Error::other)?;

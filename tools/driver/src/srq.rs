@@ -42,7 +42,9 @@ impl Srq {
     /// Posts one receive.
     #[inline]
     pub fn post_receive(&self, id: u64, sges: &[Sge]) -> Result<()> {
-        self.0.post_receive(id, sges)
+        let mut batch = self.receives()?;
+        batch.push(id, sges)?;
+        batch.submit()
     }
 
     /// Starts a batch of receives.

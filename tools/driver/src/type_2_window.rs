@@ -11,7 +11,8 @@ use crate::region::Registration;
 use crate::window::bind_rights;
 use crate::{Features, Pd, Region, Remote, Result, Rights, lock};
 
-/// Regions that were dropped with a window bound. An adapter's type 2 windows own the list together.
+/// Regions that were dropped with a window bound, and so cannot be freed yet. An adapter's type 2 windows
+/// own the list together, so it goes with the last of them.
 pub(crate) type Lingering = Mutex<Vec<Arc<Registration>>>;
 
 /// A window that serves only the peer of the queue pair that bound it, and that this peer can invalidate.
@@ -53,6 +54,7 @@ impl Type2Window {
     }
 
     /// The key that it had at first, which grants nothing. Later ones differ only in their low byte.
+    #[doc(hidden)]
     pub fn first_key(&self) -> u32 {
         self.first_key
     }
@@ -111,9 +113,9 @@ impl Grant {
 }
 
 impl Region {
-    /// Whether a window is bound to it while the adapter has type 2 windows.
+    /// Whether a type 2 window may be bound to it: the adapter has such windows, and some window is bound here.
     ///
-    /// A peer can unbind one of those, so only the adapter knows.
+    /// A peer can unbind a type 2 window, so this asks the adapter.
     #[doc(hidden)]
     pub fn may_have_type_2_windows(&self) -> bool {
         lock(&self.pd().context().shared.lingering).strong_count() > 0

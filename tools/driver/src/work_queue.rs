@@ -50,7 +50,7 @@ impl ProgressTable {
             let source = progress.receives_from.load(Ordering::Relaxed);
             let done = &self.of(source).receives_done;
             if source == qp {
-                // Only its one completion queue counts them, and that is locked.
+                // Only one completion queue counts these, under its lock, so no atomic addition is needed.
                 done.store(
                     done.load(Ordering::Relaxed).wrapping_add(1),
                     Ordering::Release,

@@ -7,12 +7,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use half::f16;
+use npyz::num_complex::Complex;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, TypeStr, WriteOptions, WriterBuilder};
 
 use crate::Element;
 
 /// NumPy's own limit.
 const LONGEST_HEADER: usize = 10_000;
+/// A plain array's header opens two brackets. Many more would make the parser recurse deeply.
+const MOST_BRACKETS: usize = 8;
+/// The size of a complex f64.
+const LARGEST_VALUE: u64 = 16;
 
 /// An array in row-major order, and in the CPU's byte order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -138,7 +143,6 @@ impl Array {
                 write_as!(Complex<$type>, pairs.map(join))
             }};
         }
-        use npyz::num_complex::Complex;
         match (self.element, self.is_complex) {
             (Element::I32, false) => write_as!(real i32),
             (Element::U32, false) => write_as!(real u32),
@@ -188,13 +192,13 @@ fn read_header(file: &mut impl Read) -> io::Result<NpyHeader> {
         )));
     }
     let text = take(length)?;
-    if text.iter().filter(|byte| b"([{".contains(byte)).count() > 8 {
+    if text.iter().filter(|byte| b"([{".contains(byte)).count() > MOST_BRACKETS {
         return Err(refusal("it holds records, and not plain numbers"));
     }
     let text = String::from_utf8_lossy(&text);
     let words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
     let mut numbers = words.filter(|word| word.starts_with(|it: char| it.is_ascii_digit()));
-    let product = numbers.try_fold(16, |product: u64, word| {
+    let product = numbers.try_fold(LARGEST_VALUE, |product: u64, word| {
         product.checked_mul(word.parse::<u64>().ok()?.max(1))
     });
     product.ok_or(refusal("its shape is impossibly large, or not in decimal"))?;
@@ -202,6 +206,7 @@ fn read_header(file: &mut impl Read) -> io::Result<NpyHeader> {
         .map_err(|error| refusal(format!("its header is damaged: {error}")))
 }
 
+/// The element, whether values are complex, and the byte order.
 fn kind_of(plain: &TypeStr) -> io::Result<(Element, bool, Endianness)> {
     let element = match (plain.type_char(), plain.size_field()) {
         (TypeChar::Int, 4) => Element::I32,

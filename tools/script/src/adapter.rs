@@ -10,7 +10,7 @@ use ehca_driver::{Bar, Context, Dma, Link, Pd};
 use ehca_mmio::hypercall::{Opcode, ReturnCode};
 use ehca_mmio::{PAGE_SIZE, bar0};
 
-use crate::door::Door;
+use crate::closable_link::ClosableLink;
 use crate::error::{Failure, Outcome, fail};
 use crate::memory::{Store, View};
 use crate::pci::PciLink;
@@ -28,18 +28,20 @@ pub(crate) enum Access {
 pub(crate) struct Adapter {
     access: Access,
     /// Only an adapter that the script made has one.
-    door: Option<Arc<Door>>,
+    link: Option<Arc<ClosableLink>>,
+    /// Our driver, if `adapter()` has opened one on it.
     pub(crate) context: OnceCell<Context>,
     domains: RefCell<HashMap<u64, Pd>>,
+    /// What is left of the newest chunk.
     unused_memory: RefCell<View>,
     control_block: OnceCell<View>,
 }
 
 impl Adapter {
-    pub(crate) fn new(access: Access, door: Option<Arc<Door>>) -> Rc<Self> {
+    pub(crate) fn new(access: Access, link: Option<Arc<ClosableLink>>) -> Rc<Self> {
         Rc::new(Self {
             access,
-            door,
+            link,
             context: OnceCell::new(),
             domains: RefCell::default(),
             unused_memory: View::constant(&[]).into(),
@@ -55,15 +57,15 @@ impl Adapter {
         }
     }
 
-    pub(crate) fn door(&self) -> Outcome<&Arc<Door>> {
+    pub(crate) fn link(&self) -> Outcome<&Arc<ClosableLink>> {
         let rule =
             "a script has no memory on an adapter that it did not make; peek() reads the guest's";
-        self.door.as_ref().ok_or_else(|| Failure(rule.into()))
+        self.link.as_ref().ok_or_else(|| Failure(rule.into()))
     }
 
     /// Ends the adapter's work, so that what it was given can be dropped in any order.
     pub(crate) fn close(&self) {
-        self.door.iter().for_each(|door| door.close());
+        self.link.iter().for_each(|link| link.close());
         if let Access::Pci(link) = &self.access
             && let Err(error) = link.reset()
         {
@@ -73,7 +75,7 @@ impl Adapter {
 
     /// Undoes [`Self::close`] for an adapter in this process.
     pub(crate) fn reopen(&self) {
-        self.door.iter().for_each(|door| door.reopen());
+        self.link.iter().for_each(|link| link.reopen());
     }
 
     pub(crate) fn driver(&self) -> &Context {
@@ -150,7 +152,7 @@ impl Adapter {
         let mut unused = self.unused_memory.borrow_mut();
         if unused.length < pages {
             let size = pages.max(CHUNK);
-            *unused = View::new(Store::Dma(Dma::new(&**self.door()?, size)?), size);
+            *unused = View::new(Store::Dma(Dma::new(&**self.link()?, size)?), size);
         }
         let memory = unused.slice(0, length as u64)?;
         *unused = unused.slice(pages as u64, unused.length as u64)?;
@@ -165,8 +167,7 @@ impl Adapter {
         })
     }
 
-    /// Makes the next memory come from a new chunk.
-    pub(crate) fn end_chunk(&self) {
+    pub(crate) fn start_new_chunk(&self) {
         self.unused_memory.replace(View::constant(&[]));
     }
 

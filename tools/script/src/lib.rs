@@ -22,9 +22,9 @@
 
 mod adapter;
 mod check;
+mod closable_link;
 mod code;
 mod complete;
-mod door;
 mod error;
 mod functions;
 mod help;
@@ -43,7 +43,7 @@ mod world;
 
 pub use error::{Error, ErrorKind};
 pub use session::{Session, Summary};
-// For `ehca shell` alone.
+// Only for the `ehca` command.
 #[doc(hidden)]
 pub use {
     complete::Completer, help::help, limits::MAX_SCRIPT, syntax::is_unfinished, world::PacketsSeen,

@@ -110,7 +110,8 @@ impl View {
         })
     }
 
-    /// Another adapter may well have the same key and address, so a mix-up would go unnoticed.
+    /// Whether it is a buffer of another adapter. That one may well use the same keys and addresses, so
+    /// the adapters would not notice a mix-up.
     pub(crate) fn is_buffer_elsewhere(&self, adapter: &Rc<Adapter>) -> bool {
         matches!(&*self.store, Store::Buffer(_, own) if !Rc::ptr_eq(own, adapter))
     }

@@ -21,10 +21,10 @@ pub(crate) struct Machine<'a> {
     pub(crate) world: &'a mut World,
     pub(crate) variables: &'a mut Vec<Value>,
     pub(crate) out: &'a mut dyn Write,
-    /// The others are passed over. `None` runs them all.
-    pub(crate) only_test: Option<&'a str>,
+    /// The only test to run. `None` runs them all.
+    pub(crate) chosen_test: Option<&'a str>,
     pub(crate) steps: u64,
-    /// How many have held.
+    /// How many times an `expect` or a `wait` has held.
     pub(crate) expectations: u64,
     /// Whether a function or a condition has failed, which the adapters may be able to explain.
     pub(crate) wants_notes: bool,
@@ -60,7 +60,7 @@ impl Machine<'_> {
                     })?;
                 }
             } else if let Action::Test(name, body) = action {
-                if self.only_test.is_none_or(|chosen| chosen == name) {
+                if self.chosen_test.is_none_or(|chosen| chosen == name) {
                     let outside = self.variables.len();
                     let outcome = self.block(body);
                     self.variables.truncate(outside);
@@ -101,14 +101,14 @@ impl Machine<'_> {
                     }
                 }
             }
-            Action::Expect(condition) => match self.doubt(condition)? {
+            Action::Expect(condition) => match self.why_false(condition)? {
                 Some(values) => fail!("the expectation failed\n{values}"),
                 None => self.expectations += 1,
             },
             Action::Wait(condition, limit) => {
                 let limit = self.number(limit)?;
                 let mut wait = self.world.begin_wait(Duration::from_nanos(limit));
-                while let Some(values) = self.doubt(condition)? {
+                while let Some(values) = self.why_false(condition)? {
                     if !self.world.tick(&mut wait, self.out)? {
                         self.world.has_timed_out = true;
                         fail!(
@@ -130,14 +130,16 @@ impl Machine<'_> {
     }
 
     /// The values that make a condition false, if it is.
-    fn doubt(&mut self, condition: &Term) -> Outcome<Option<String>> {
+    fn why_false(&mut self, condition: &Term) -> Outcome<Option<String>> {
         Ok(match &condition.node {
-            Node::Binary(Binary::And, left, right) => match self.doubt(left)? {
-                None => self.doubt(right)?,
+            Node::Binary(Binary::And, left, right) => match self.why_false(left)? {
+                None => self.why_false(right)?,
                 values => values,
             },
-            Node::Binary(Binary::Or, left, right) => match self.doubt(left)? {
-                Some(first) => (self.doubt(right)?).map(|second| format!("{first}\nor\n{second}")),
+            Node::Binary(Binary::Or, left, right) => match self.why_false(left)? {
+                Some(first) => {
+                    (self.why_false(right)?).map(|second| format!("{first}\nor\n{second}"))
+                }
                 None => None,
             },
             Node::Binary(Binary::Compare(comparison), left, right) => {
@@ -243,7 +245,7 @@ impl Machine<'_> {
                 let arguments = terms.iter().map(evaluate).collect::<Outcome<_>>()?;
                 let mut call = Call::new(self.world, self.variables, self.out, arguments);
                 let outcome = (function.run)(&mut call);
-                // Those that only ask the emulator about its subnet do no work that could stall.
+                // Functions of `Reach::Subnet` give the adapters no work, so notes cannot explain their failure.
                 outcome.inspect_err(|_| self.wants_notes = function.reach != Reach::Subnet)?
             }
         })

@@ -18,7 +18,7 @@ use crate::error::{Error, ErrorKind, Failure, Problem, printable};
 use crate::run::Machine;
 use crate::sources::Sources;
 use crate::value::Value;
-use crate::world::{Fabric, Own, World};
+use crate::world::{Fabric, OwnSubnet, World};
 use crate::{complete, pci};
 
 /// What a script that ran to its end did.
@@ -48,7 +48,7 @@ impl Session {
 
     /// Scripts make adapters on `subnet`, and step it on virtual time.
     pub fn new(subnet: &Subnet) -> Self {
-        Self::with(Fabric::Own(Own::new(subnet)))
+        Self::with(Fabric::Own(OwnSubnet::new(subnet)))
     }
 
     /// The same in strict mode: a driver mistake halts its adapter and fails the script.
@@ -85,7 +85,8 @@ impl Session {
         self.tests(file, script).map(drop)
     }
 
-    /// The same, and gives the names of the script's tests.
+    /// Checks a script, and gives the names of its tests.
+    #[doc(hidden)]
     pub fn tests(&mut self, file: &str, script: impl AsRef<[u8]>) -> Result<Vec<String>, Error> {
         let compiled = self.compile(file, script.as_ref(), false);
         self.scope.truncate(self.variables.len());
@@ -103,7 +104,8 @@ impl Session {
         self.execute(file, script.as_ref(), Mode::Whole, out)
     }
 
-    /// The same, but of the script's tests only the one called `test` runs.
+    /// The same as [`run`](Self::run), but of the script's tests only the one called `test` runs.
+    #[doc(hidden)]
     pub fn run_test(
         &mut self,
         file: &str,
@@ -180,7 +182,7 @@ impl Session {
                 world: &mut self.world,
                 variables: &mut self.variables,
                 out,
-                only_test: match mode {
+                chosen_test: match mode {
                     Mode::Test(name) => Some(name),
                     Mode::Whole | Mode::Shell => None,
                 },

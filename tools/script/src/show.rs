@@ -150,12 +150,13 @@ pub(crate) fn sides(values: [&Value; 2], types: [Type; 2]) -> Outcome<String> {
 }
 
 fn numbers(values: [u64; 2], types: [Type; 2]) -> (String, String, String) {
-    let telling = |ty: &Type| match ty {
+    // Both sides are shown in the format that says more.
+    let detail = |ty: &Type| match ty {
         Type::Number(Format::Plain) => 0,
         Type::Number(Format::Packed(word)) if word.fields.len() < 2 => 1,
         _ => 2,
     };
-    let ty = std::cmp::max_by_key(types[1], types[0], telling);
+    let ty = std::cmp::max_by_key(types[1], types[0], detail);
     let [left, right] = values.map(|value| match quantity(value, ty) {
         shown if value > 9 && shown == value.to_string() => format!("{value} ({value:#x})"),
         shown => shown,

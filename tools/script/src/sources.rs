@@ -17,8 +17,8 @@ struct Source {
     /// How many lines the earlier files have.
     offset: usize,
     included_at: Option<usize>,
-    /// Where it really is, if it is a file.
-    identity: Option<PathBuf>,
+    /// Finds a file that includes itself under another name. A script that is no file has none.
+    canonical_path: Option<PathBuf>,
 }
 
 #[derive(Default)]
@@ -44,13 +44,13 @@ impl Sources {
         let (offset, decoded) = (self.lines, decode(bytes, self.size));
         let text = decoded.as_ref().map_or("", |text| text).to_owned();
         self.lines += syntax::lines(&text).count() + 1;
-        let identity = Path::new(&name).canonicalize().ok();
+        let canonical_path = Path::new(&name).canonicalize().ok();
         self.files.push(Source {
             name,
             text,
             offset,
             included_at,
-            identity,
+            canonical_path,
         });
         let statements = decoded.and_then(|text| syntax::parse(text, offset));
         self.expand(statements.map_err(|problem| problem.after(offset))?)
@@ -81,13 +81,13 @@ impl Sources {
                 "a script includes at most {MAX_INCLUDES} files, {MAX_INCLUDE_DEPTH} deep"
             );
         }
-        let (identity, bytes) = match read(&path) {
+        let (canonical_path, bytes) = match read(&path) {
             Ok(found) => found,
             Err(error) => refuse!(line, "cannot include \"{}\": {error}", printable(&name)),
         };
         if self
             .includers(line)
-            .any(|(source, _)| source.identity.as_ref() == Some(&identity))
+            .any(|(source, _)| source.canonical_path.as_ref() == Some(&canonical_path))
         {
             refuse!(line, "\"{}\" includes itself", printable(&name));
         }
@@ -127,7 +127,7 @@ fn read(path: &Path) -> io::Result<(PathBuf, Vec<u8>)> {
     Ok((path.canonicalize()?, bytes))
 }
 
-/// `total` counts the files before this one too.
+/// Checks a file's size and encoding. `total` is its size and that of the files before it.
 fn decode(script: &[u8], total: usize) -> Checked<&str> {
     let (good, message) = match std::str::from_utf8(script) {
         _ if total > MAX_SCRIPT => (

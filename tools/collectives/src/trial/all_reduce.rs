@@ -24,7 +24,7 @@ pub fn all_reduce(
     Ok(all_reduce_of(setup, (operation, element), &inputs, chunk, progress)?.0)
 }
 
-/// The same for an array of each rank's. It also gives the result that rank 0 has.
+/// All-reduces the given `inputs`, one for each rank. It also gives the result that rank 0 has.
 pub fn all_reduce_of(
     setup: &Setup,
     (operation, element): (Operation, Element),
@@ -61,7 +61,7 @@ pub fn all_reduce_of(
     let arrays = (0..ranks).map(|_| backend.alloc(bytes));
     let mut arrays = arrays.collect::<ehca_payload::Result<Vec<_>>>()?;
 
-    // Floats round by order, so the reference folds each segment in the order of its trip round.
+    // Floats round by order, so the reference folds each segment in the order that the ring does.
     let (on_cpu, mut expected) = (Backend::cpu().bind(&operator)?, vec![0; bytes]);
     for first in 0..ranks {
         let segment = cuts.segment(first);
@@ -72,7 +72,7 @@ pub fn all_reduce_of(
         )?;
     }
 
-    settle_nans(&mut expected, element);
+    unify_nans(&mut expected, element);
     for _ in 0..setup.iterations {
         let mut running = Vec::new();
         for ((ring, array), input) in rings.iter_mut().zip(&mut arrays).zip(inputs) {
@@ -82,7 +82,7 @@ pub fn all_reduce_of(
         cluster.run(&mut running, progress)?;
         for (rank, array) in arrays.iter().enumerate() {
             let mut found = backend.download(array)?;
-            settle_nans(&mut found, element);
+            unify_nans(&mut found, element);
             cluster.compare(|| format!("rank {rank}"), &found, &expected);
         }
     }
@@ -90,33 +90,23 @@ pub fn all_reduce_of(
     Ok((cluster.report(bytes, 2 * (ranks - 1) * bytes), result))
 }
 
-/// Back ends may give a NaN different bits, so this gives them all the same.
-fn settle_nans(bytes: &mut [u8], element: Element) {
-    macro_rules! above {
-        ($infinity:expr, $bits:ty) => {
-            let is_nan =
-                |value: &&mut [u8; _]| <$bits>::from_ne_bytes(**value) << 1 > $infinity << 1;
-            bytes
-                .as_chunks_mut()
-                .0
-                .iter_mut()
-                .filter(is_nan)
-                .for_each(|value| value.fill(0xff));
+/// Back ends may give a NaN different bits, so this gives every NaN the same.
+fn unify_nans(bytes: &mut [u8], element: Element) {
+    // Once the sign is shifted out, a NaN's bits are greater than those of infinity.
+    macro_rules! unify {
+        ($bits:ty, $infinity:expr) => {
+            for value in bytes.as_chunks_mut().0 {
+                if <$bits>::from_ne_bytes(*value) << 1 > $infinity << 1 {
+                    value.fill(0xff);
+                }
+            }
         };
     }
     match element {
-        Element::F16 => {
-            above!(0x7c00, u16);
-        }
-        Element::Bf16 => {
-            above!(0x7f80, u16);
-        }
-        Element::F32 => {
-            above!(f32::INFINITY.to_bits(), u32);
-        }
-        Element::F64 => {
-            above!(f64::INFINITY.to_bits(), u64);
-        }
+        Element::F16 => unify!(u16, 0x7c00),
+        Element::Bf16 => unify!(u16, 0x7f80),
+        Element::F32 => unify!(u32, f32::INFINITY.to_bits()),
+        Element::F64 => unify!(u64, f64::INFINITY.to_bits()),
         _ => {}
     }
 }

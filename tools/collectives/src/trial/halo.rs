@@ -59,8 +59,8 @@ pub fn halo(
     Ok(exchange(setup, layout, grid, random, progress)?.0)
 }
 
-/// The same for a field of each rank's. It also gives the ghosts, rank by rank in the order of [`Face::ALL`].
-/// Both hold one whole site after another.
+/// Exchanges the halos of the given `fields`, one for each rank. It also gives the ghosts, rank by rank in
+/// the order of [`Face::ALL`]. Fields and ghosts hold one whole site after another.
 pub fn halo_of(
     setup: &Setup,
     layout: &Layout,

@@ -199,7 +199,7 @@ fn random_array(
     one[low_bytes.clone()]
         .copy_from_slice(Operator::builtin(Operation::Product, element)?.identity()?);
     let (one, width) = (u64::from_ne_bytes(one), 8 * size as u32);
-    // A float's 1 has a fraction of zeros under an odd exponent; an integer's has nothing under it.
+    // The lowest set bit of 1 is at the bottom of a float's exponent, and is bit 0 of an integer.
     let fraction_bits = one.trailing_zeros();
 
     let mut array = vec![0; bytes];

@@ -1,7 +1,7 @@
 //! Memory that both the driver and the adapter reach. All pointer arithmetic is here.
 //!
-//! `raw` divides a link's memory up, for the driver's own rings. `shared` is what callers get of it, and
-//! `racy` has the copies that let any of their threads use it at any time.
+//! `raw` divides a link's memory into blocks, which the driver uses for its own rings. `shared` wraps a
+//! block for callers, who may use it from any thread at any time. `racy` has the copies that allow that.
 
 mod racy;
 mod raw;

@@ -97,7 +97,7 @@ impl Extent {
     }
 
     pub(crate) fn set_contents(&self, bytes: &[u8]) {
-        // SAFETY: as above. To the block's holder this is a write by the adapter.
+        // SAFETY: as in `contents`. `Snapshot` asks that no other thread uses the block meanwhile.
         unsafe { racy::copy(bytes[..self.length].as_ptr(), self.start(), self.length) }
     }
 
@@ -119,6 +119,7 @@ struct PoolState {
     free: [Vec<Block>; LARGEST_POOLED.ilog2() as usize + 1],
     /// What is left of the newest chunk.
     rest: Option<Block>,
+    /// See [`Pool::stop_reuse`].
     reuse_is_unsafe: bool,
 }
 
@@ -183,13 +184,14 @@ impl PoolState {
 
 /// A block of DMA memory that no caller of the driver can reach.
 ///
-/// Its copies are plain ones, which the data path needs. So whoever holds it keeps them apart, by a
-/// queue's lock among threads and by a ring's valid bits and totals from the adapter. Its methods panic on
-/// an offset out of range, as slices do.
+/// For speed its copies are not atomic, so its holder must prevent races. A queue's lock keeps other threads
+/// out, and a ring's valid bits and totals say when an entry is the adapter's. Its methods panic on an
+/// offset out of range, as slices do.
 pub(crate) struct RawDma {
     start: NonNull<u8>,
     length: usize,
     block: Block,
+    /// Its entry in [`Pool::in_use`].
     serial: u64,
     pool: Arc<Pool>,
 }
@@ -220,7 +222,7 @@ impl RawDma {
     #[inline]
     pub(crate) fn read(&self, offset: usize, data: &mut [u8]) {
         let from = self.pointer(offset, data.len());
-        // SAFETY: `pointer` checked the range.
+        // SAFETY: `pointer` checked the range, and the holder prevents races.
         unsafe { from.copy_to(data.as_mut_ptr(), data.len()) }
     }
 
@@ -228,7 +230,7 @@ impl RawDma {
     #[inline]
     pub(crate) fn write(&self, offset: usize, data: &[u8]) {
         let to = self.pointer(offset, data.len());
-        // SAFETY: `pointer` checked the range.
+        // SAFETY: `pointer` checked the range, and the holder prevents races.
         unsafe { to.copy_from(data.as_ptr(), data.len()) }
     }
 
@@ -307,7 +309,7 @@ impl RawDma {
         let size = block_size(self.length);
         self.block.memory.is_memfd
             && size >= SMALLEST_DISCARDED.max(rustix::param::page_size())
-            // SAFETY: the range is this block, in whole pages. A start within a page is refused.
+            // SAFETY: the range is this block, in whole pages. The kernel refuses a start within a page.
             && unsafe { madvise(self.start.as_ptr().cast(), size, Advice::LinuxRemove) }.is_ok()
     }
 }

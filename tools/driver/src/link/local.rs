@@ -89,7 +89,8 @@ impl Link for LocalLink {
 
     fn map_process(&self) -> io::Result<u64> {
         let pid = std::process::id().cast_signed();
-        // SAFETY: `Link::expose_process` has the same contract. A direct call is deprecated for lacking it.
+        // SAFETY: the caller of `Link::expose_process` promises it. Calling this method directly skips that
+        // promise, which is why it is deprecated.
         let backing = unsafe { Backing::process(pid, 0) };
         self.map(PROCESS_BASE, PROCESS_SIZE, backing)?;
         Ok(PROCESS_BASE)

@@ -63,7 +63,8 @@ impl Memfds {
     }
 }
 
-/// Growing a file past `ulimit -f` would raise SIGXFSZ, so that is refused here.
+/// `length` rounded up to the largest granule that the process's limits allow. Growing a file past
+/// `ulimit -f` would raise SIGXFSZ, so that is refused here.
 fn file_size(length: usize) -> io::Result<usize> {
     let [space, largest] = [Resource::As, Resource::Fsize].map(|limit| getrlimit(limit).current);
     let granules = [GRANULE, SMALL_GRANULE, rustix::param::page_size()];

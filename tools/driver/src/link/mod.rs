@@ -54,7 +54,8 @@ pub trait Link: Send + Sync + 'static {
         Ok((code, outputs))
     }
 
-    /// Makes a hypercall before the next one, and gives its code only if that costs no round trip.
+    /// Makes a hypercall that need only take effect before the next one. A link that does not wait for
+    /// the answer gives `None`.
     #[doc(hidden)]
     fn queue_hypercall(&self, opcode: Opcode, args: [u64; 9]) -> io::Result<Option<ReturnCode>> {
         Ok(Some(self.hypercall(opcode, args)?.0))

@@ -83,7 +83,8 @@ impl Link for SocketLink {
     }
 
     fn map_process(&self) -> io::Result<u64> {
-        // SAFETY: `Link::expose_process` has the same contract. A direct call is deprecated for lacking it.
+        // SAFETY: the caller of `Link::expose_process` promises it. Calling this method directly skips that
+        // promise, which is why it is deprecated.
         unsafe { self.client.expose_process(PROCESS_BASE, PROCESS_SIZE, 0) }?;
         Ok(PROCESS_BASE)
     }

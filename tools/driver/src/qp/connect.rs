@@ -33,6 +33,7 @@ impl Endpoint {
     }
 
     /// Whether it has a GID and no LID, as a port that speaks RoCE does.
+    #[doc(hidden)]
     pub fn is_on_ethernet(&self) -> bool {
         self.lids == [0; 2] && self.gids[0] != Gid::default()
     }

@@ -18,9 +18,9 @@ use crate::firmware::Resource;
 use crate::page::QP_BLOCKS;
 use crate::roster::{Rewind, Stateful, rewind};
 use crate::work_queue::{Doorbell, Doorbells, Progress, WorkQueue};
-use crate::{Error, Features, Gid, Modify, Pd, QpState, ReceiveBatch, Result, Sge, lock};
+use crate::{Error, Features, Gid, Modify, Pd, QpState, ReceiveBatch, Result, lock};
 
-/// The arrays hold the send side, then the receive side.
+/// What H_ALLOC_RESOURCE is asked for. The arrays hold the send side, then the receive side.
 pub(crate) struct Request {
     pub(crate) kind: QpKind,
     pub(crate) service: ServiceType,
@@ -73,9 +73,11 @@ pub(crate) struct Queues {
     pub(crate) receive: Option<WorkQueue>,
     pub(crate) doorbells: Doorbells,
     pub(crate) number: u32,
-    /// The last state that a queue pair's driver set or saw, and the Q_Key likewise.
+    /// The last state that the driver set or saw, so that posting need not ask the adapter.
     pub(crate) state: AtomicU8,
+    /// The last Q_Key that the driver set.
     pub(crate) qkey: AtomicU32,
+    /// The multicast groups that it is attached to.
     pub(crate) groups: Mutex<Vec<(Gid, u16)>>,
     token: u32,
     pub(crate) pd: Pd,
@@ -84,12 +86,12 @@ pub(crate) struct Queues {
 impl Stateful for Queues {
     fn save(self: Arc<Self>) -> Rewind {
         let heads: Vec<_> = self.rings().map(|queue| *lock(&queue.head)).collect();
-        let words = self.words().map(|word| word.load(Ordering::Relaxed));
+        let words = self.saved_words().map(|word| word.load(Ordering::Relaxed));
         let state = self.state.load(Ordering::Relaxed);
         let groups = lock(&self.groups).clone();
         rewind(&self, move |queues| {
             (queues.rings().zip(&heads)).for_each(|(queue, &head)| *lock(&queue.head) = head);
-            for (word, value) in queues.words().into_iter().zip(words) {
+            for (word, value) in queues.saved_words().into_iter().zip(words) {
                 word.store(value, Ordering::Relaxed);
             }
             queues.state.store(state, Ordering::Relaxed);
@@ -113,7 +115,7 @@ impl Queues {
         let has_shadow = context.has(Features::SHADOW_DOORBELLS);
         let ring = |queue, wqes: Field, sges: Field, pages: Field| {
             let length = pages.get(outputs.r(8)) as usize * PAGE;
-            let ring = resource.supply_then(queue, length, has_shadow)?;
+            let ring = resource.supply_ring(queue, length, has_shadow)?;
             let (sges, wqes) = (sges.get(outputs.r(7)), wqes.get(outputs.r(6)));
             Ok::<_, Error>(WorkQueue::new(ring, sges, wqes))
         };
@@ -161,11 +163,11 @@ impl Queues {
         Ok(queues)
     }
 
-    fn rings(&self) -> impl Iterator<Item = &WorkQueue> {
+    pub(super) fn rings(&self) -> impl Iterator<Item = &WorkQueue> {
         self.send.iter().chain(&self.receive)
     }
 
-    fn words(&self) -> [&AtomicU32; 3] {
+    fn saved_words(&self) -> [&AtomicU32; 3] {
         let progress = self.progress();
         [&self.qkey, &progress.send_tail, &progress.receives_done]
     }
@@ -193,13 +195,6 @@ impl Queues {
             doorbells: &self.doorbells,
             progress: self.progress(),
         })
-    }
-
-    #[inline]
-    pub(crate) fn post_receive(&self, id: u64, sges: &[Sge]) -> Result<()> {
-        let mut batch = self.receives()?;
-        batch.push(id, sges)?;
-        batch.submit()
     }
 
     pub(crate) fn query(&self) -> Result<QpBlock> {

@@ -23,7 +23,7 @@ impl Qp {
         }
         match change.state() {
             Some(QpState::RESET) => self.reset(&change)?,
-            // IBM's driver makes two calls, and so does ours as long as it stands in for that one.
+            // One call can also enable the queue pair. With no extensions we make two, as IBM's driver does.
             Some(QpState::INIT) if !self.context().features().is_empty() => {
                 change.mask |= QpMask::QP_ENABLE;
                 change.block.qp_enable.set(1);
@@ -72,10 +72,7 @@ impl Qp {
         self.queues.modify(change)?;
         self.queues.state.store(QpState::RESET.0, Ordering::Relaxed);
         self.withdraw_completions()?;
-        for queue in [&self.queues.send, &self.queues.receive]
-            .into_iter()
-            .flatten()
-        {
+        for queue in self.queues.rings() {
             *lock(&queue.head) = Head::default();
         }
         self.queues.doorbells.rewind();

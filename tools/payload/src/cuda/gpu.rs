@@ -24,7 +24,7 @@ pub(super) const THREADS: usize = 256;
 const MAX_BLOCKS: usize = 1 << 22;
 /// PTX for this capability runs on every later GPU, and every NVRTC since 12.0 can make it.
 const NEWEST_CAPABILITY: u32 = 90;
-/// The driver that has the call with which cudarc reads an event's time: 12.8.
+/// cudarc reads an event's time by a call that drivers have from version 12.8.
 const TIMING_DRIVER: i32 = 12080;
 
 impl From<DriverError> for Error {
@@ -132,8 +132,8 @@ impl Gpu {
         })
     }
 
-    /// Compiles and loads a module, unless that has been done. It leaves the context current, which
-    /// looking a function up needs and cudarc does not see to.
+    /// Compiles and loads a module, unless that has been done. It also makes the context current on this
+    /// thread: looking up a function needs that, and cudarc does not do it.
     pub(super) fn module(&self, source: String) -> Result<Arc<CudaModule>> {
         self.context.bind_to_thread()?;
         let mut modules = lock(&self.modules);

@@ -93,7 +93,7 @@ fn adapter(call: &mut Call<'_>) -> Outcome<Value> {
     let options = Options::default().features(features);
     _ = adapter
         .context
-        .set(Context::open_shared(adapter.door()?.clone(), options)?);
+        .set(Context::open_shared(adapter.link()?.clone(), options)?);
     Ok(adapter.into())
 }
 

@@ -30,8 +30,8 @@ const MOST_24_BITS: u32 = 0xff_ffff;
 pub(crate) struct Cq {
     pub(crate) queue: driver::Cq,
     pub(crate) page: Page,
-    /// What `ready()` has taken from the ring.
-    pub(crate) early: Cell<Option<Completion>>,
+    /// A completion that `ready()` has taken from the ring, and that `poll()` gives next.
+    pub(crate) peeked: Cell<Option<Completion>>,
 }
 
 pub(crate) struct Qp {
@@ -126,7 +126,7 @@ fn new_cq(call: &mut Call<'_>, adapter: &Rc<Adapter>, entries: u64) -> Outcome<R
     let cq = Cq {
         page: adapter.page(queue.page().offset()),
         queue,
-        early: None.into(),
+        peeked: None.into(),
     };
     Ok(call.world.keep(Value::Cq(cq.into())).cq())
 }
@@ -178,7 +178,7 @@ fn connect_to(call: &mut Call<'_>) -> Outcome<Value> {
         fail!("load an alternate path to somebody else's queue pair with modify()");
     }
     let gid = match call.given("gid") {
-        Some(gid) => exactly(gid, size_of::<Gid>())?
+        Some(gid) => gid_bytes(gid, size_of::<Gid>())?
             .try_into()
             .unwrap_or_default(),
         None if call.is_on("grh") => fail!("`grh=1` needs the peer's `gid`"),
@@ -227,7 +227,7 @@ fn aim(call: &Call<'_>, qp: &Qp, peer: &Endpoint) -> Outcome<()> {
     Ok(())
 }
 
-fn exactly(value: &Value, size: usize) -> Outcome<Vec<u8>> {
+fn gid_bytes(value: &Value, size: usize) -> Outcome<Vec<u8>> {
     match value.memory() {
         view if view.length == size => view.read(),
         view => fail!("a GID has {size} bytes, not {}", view.length),
@@ -245,7 +245,7 @@ fn modify(call: &mut Call<'_>) -> Outcome<Value> {
         let bytes = match call.given(member.name) {
             None => continue,
             Some(Value::Number(number)) => number.to_be_bytes()[8 - size..].to_vec(),
-            Some(gid) => exactly(gid, size)?,
+            Some(gid) => gid_bytes(gid, size)?,
         };
         block[member.offset..][..size].copy_from_slice(&bytes);
         mask |= bit;
@@ -255,12 +255,8 @@ fn modify(call: &mut Call<'_>) -> Outcome<Value> {
     if call.number("qp_state") == Some(QpState::RESET.0.into()) {
         // The driver must rewind its side of the rings too.
         qp.queue.modify(&Modify::to(QpState::RESET))?;
-        (qp.cq.early).set(
-            qp.cq
-                .early
-                .get()
-                .filter(|early| early.qp != qp.queue.number()),
-        );
+        let number = qp.queue.number();
+        (qp.cq.peeked).update(|peeked| peeked.filter(|it| it.qp != number));
     }
     Ok(Value::Nothing)
 }

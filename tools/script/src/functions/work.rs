@@ -185,9 +185,9 @@ fn compare_swap(call: &mut Call<'_>) -> Outcome<Value> {
 }
 
 fn take(cq: &Cq) -> Outcome<Option<Completion>> {
-    match cq.early.take() {
+    match cq.peeked.take() {
         None => Ok(cq.queue.poll()?),
-        early => Ok(early),
+        peeked => Ok(peeked),
     }
 }
 
@@ -201,8 +201,8 @@ fn poll(call: &mut Call<'_>) -> Outcome<Value> {
 
 fn ready(call: &mut Call<'_>) -> Outcome<Value> {
     let cq = call.get("cq").cq();
-    cq.early.set(take(&cq)?);
-    Ok(cq.early.get().is_some().into())
+    cq.peeked.set(take(&cq)?);
+    Ok(cq.peeked.get().is_some().into())
 }
 
 fn arm(call: &mut Call<'_>) -> Outcome<Value> {

@@ -1,5 +1,6 @@
 //! The PCI function from inside a guest, through sysfs, with no kernel driver.
 
+mod find;
 mod memory;
 
 use std::fs::{self, File};
@@ -10,76 +11,18 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use ehca_driver::{Bar, DmaMemory, Link};
-use ehca_mmio::bar0::{BAR0_SIZE, BAR2_SIZE, CLASS, DEVICE_ID, MAGIC, VENDOR_ID, magic};
+use ehca_mmio::bar0::{BAR0_SIZE, BAR2_SIZE, MAGIC, magic};
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
 
-const DEVICES: &str = "/sys/bus/pci/devices";
+pub(crate) use find::find;
+
 /// The command register in configuration space, and its bits.
 const COMMAND: u64 = 4;
 const MEMORY_SPACE: u8 = 1 << 1;
 const BUS_MASTER: u8 = 1 << 2;
 
-/// The sysfs folders of the functions at `addresses`, or with none given, of every free eHCA.
-pub(crate) fn find(addresses: &[String]) -> io::Result<Vec<PathBuf>> {
-    find_in(Path::new(DEVICES), addresses)
-}
-
-fn find_in(devices: &Path, addresses: &[String]) -> io::Result<Vec<PathBuf>> {
-    let refuse = |message: String| Err(io::Error::other(message));
-    let entries = fs::read_dir(devices).map_err(at(devices))?;
-    let mut all = (entries.map(|entry| Ok(entry?.path()))).collect::<io::Result<Vec<_>>>()?;
-    all.sort();
-    let holds = |folder: &Path, file, value: String| {
-        fs::read_to_string(folder.join(file)).is_ok_and(|text| text.trim() == value)
-    };
-    let mut chosen = Vec::new();
-    for address in addresses {
-        let address = address.to_ascii_lowercase();
-        let is_it = |folder: &&PathBuf| {
-            folder.ends_with(&address) || folder.ends_with(format!("0000:{address}"))
-        };
-        match all.iter().find(is_it) {
-            Some(folder) if chosen.contains(folder) => {
-                return refuse(format!("{address} is named twice"));
-            }
-            Some(folder) if holds(folder, "class", format!("{:#08x}", CLASS)) => {
-                chosen.push(folder.clone());
-            }
-            Some(_) => return refuse(format!("{address} is not an InfiniBand controller")),
-            None => return refuse(format!("there is no PCI function {address:?}")),
-        }
-    }
-    let is_bound = |folder: &PathBuf| folder.join("driver").exists();
-    if addresses.is_empty() {
-        let ids = [("vendor", VENDOR_ID), ("device", DEVICE_ID)];
-        all.retain(|folder| {
-            ids.iter()
-                .all(|(file, id)| holds(folder, file, format!("{id:#06x}")))
-        });
-        let any_is_free = !all.iter().all(is_bound);
-        chosen.extend(
-            all.into_iter()
-                .filter(|folder| !any_is_free || !is_bound(folder)),
-        );
-    }
-    if let Some(folder) = chosen.iter().find(|folder| is_bound(folder)) {
-        let (folder, address) = (
-            folder.display(),
-            folder.file_name().unwrap_or_default().display(),
-        );
-        return refuse(format!(
-            "a kernel driver has {address}: write that address to {folder}/driver/unbind"
-        ));
-    }
-    if chosen.is_empty() {
-        return refuse(format!(
-            "no PCI function is {VENDOR_ID:04x}:{DEVICE_ID:04x}: --pci works inside a guest that has an eHCA"
-        ));
-    }
-    Ok(chosen)
-}
-
-fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
+/// Puts a path into an error's message.
+fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| {
         let cure = match error.kind() {
             ErrorKind::PermissionDenied => "; --pci needs root",
@@ -116,16 +59,16 @@ impl PciLink {
                 .read(true)
                 .write(true)
                 .open(&path)
-                .map_err(at(&path))
+                .map_err(naming(&path))
         };
         let map = |name, size: u64| {
             let region = MmapRegion::from_file(FileOffset::new(open(name)?, 0), size as usize);
-            region.map_err(|error| at(&folder.join(name))(io::Error::other(error)))
+            region.map_err(|error| naming(&folder.join(name))(io::Error::other(error)))
         };
         let config = open("config")?;
         config
             .try_lock()
-            .map_err(|_| at(folder)(io::Error::other("another script is using it")))?;
+            .map_err(|_| naming(folder)(io::Error::other("another script is using it")))?;
         let link = Self(Arc::new(Function {
             folder: folder.into(),
             config,
@@ -134,7 +77,9 @@ impl PciLink {
         }));
         link.set_command(MEMORY_SPACE)?;
         if link.load(Bar::Control, magic::OFFSET)? != MAGIC {
-            return Err(at(folder)(io::Error::other("it is not an emulated eHCA")));
+            return Err(naming(folder)(io::Error::other(
+                "it is not an emulated eHCA",
+            )));
         }
         link.reset()?;
         link.set_command(MEMORY_SPACE | BUS_MASTER)?;
@@ -142,7 +87,7 @@ impl PciLink {
     }
 
     fn set_command(&self, bits: u8) -> io::Result<()> {
-        (self.0.config.write_all_at(&[bits], COMMAND)).map_err(at(&self.0.folder))
+        (self.0.config.write_all_at(&[bits], COMMAND)).map_err(naming(&self.0.folder))
     }
 
     /// Ends all DMA, and frees every resource.
@@ -150,7 +95,7 @@ impl PciLink {
         // With memory decoding left on, this would count as a driver that unloads.
         self.set_command(0)?;
         let path = self.0.folder.join("reset");
-        fs::write(&path, "1").map_err(at(&path))
+        fs::write(&path, "1").map_err(naming(&path))
     }
 
     /// Where an access of `size` bytes goes, if the CPU can make it as one.
@@ -219,63 +164,5 @@ impl Link for PciLink {
 
     fn allocate(&self, length: usize) -> io::Result<DmaMemory> {
         memory::allocate(length)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_free_ehca_is_chosen() {
-        let devices = tempfile::tempdir().unwrap();
-        let add = |address: &str, files: &[(&str, &str)]| {
-            let folder = devices.path().join(address);
-            fs::create_dir_all(&folder).unwrap();
-            files
-                .iter()
-                .for_each(|(name, text)| fs::write(folder.join(name), text).unwrap());
-            folder
-        };
-        let find = |addresses: &[&str]| {
-            let addresses: Vec<_> = addresses.iter().map(|&address| address.into()).collect();
-            find_in(devices.path(), &addresses).map_err(|error| error.to_string())
-        };
-        let ehca = [
-            ("vendor", "0x1014\n"),
-            ("device", "0xe4ca\n"),
-            ("class", "0x020700\n"),
-        ];
-        add(
-            "0000:00:01.0",
-            &[("vendor", "0x1af4\n"), ("class", "0x010000\n")],
-        );
-        assert!(
-            find(&[])
-                .unwrap_err()
-                .contains("no PCI function is 1014:e4ca")
-        );
-        add("0000:00:02.0", &ehca);
-        add("0000:00:02.0", &[("driver", "")]);
-        assert!(
-            find(&[])
-                .unwrap_err()
-                .contains("a kernel driver has 0000:00:02.0")
-        );
-
-        let free = vec![add("0000:00:0a.0", &ehca)];
-        assert_eq!(find(&[]).unwrap(), free);
-        assert_eq!(find(&["00:0A.0"]).unwrap(), free);
-        for (addresses, reason) in [
-            (&["00:01.0"][..], "not an InfiniBand controller"),
-            (&["00:02.0"], "a kernel driver has"),
-            (&["00:09.0"], "no PCI function"),
-            (&["00:0a.0", "0000:00:0a.0"], "named twice"),
-        ] {
-            assert!(
-                find(addresses).unwrap_err().contains(reason),
-                "{addresses:?}"
-            );
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! A session on a subnet that a replay moves, forwards and back.
+//! A session on a subnet that a replay moves, forwards and back. Public only for `ehca replay`.
 
 use std::io;
 
@@ -21,7 +21,7 @@ impl Session {
     /// 65,536 events wait for this, or for the next statement.
     pub fn catch_up(&mut self) {
         if let Fabric::Own(own) = &mut self.world.fabric {
-            // A mistake that no statement made fails none.
+            // No statement is running, so a driver mistake has nothing to fail.
             _ = own.follow(&mut io::sink());
         }
     }
@@ -31,7 +31,7 @@ impl Session {
         self.world.own().sent.clone()
     }
 
-    /// Follows the subnet back to the moment when it had seen these packets.
+    /// Call this when the subnet has gone back to the moment at which `seen` was taken.
     pub fn rewind(&mut self, seen: &PacketsSeen) {
         self.catch_up();
         self.world.own().sent = seen.clone();

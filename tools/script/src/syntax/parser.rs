@@ -13,9 +13,10 @@ pub(crate) const KEYWORDS: &[&str] = &[
     "contains",
 ];
 
+/// How tightly a comparison binds. See [`operator`].
 const COMPARING: u8 = 3;
 
-/// Statements are numbered from `offset`, and a problem from the start of `source`.
+/// `offset` is added to the line numbers in the statements, but not to that of a problem.
 pub(crate) fn parse(source: &str, offset: usize) -> Checked<Vec<Statement>> {
     // A newer script may hold tokens that this version has never heard of.
     let has_code = |(text, _): &(&str, usize)| tokens(text).is_ok_and(|tokens| tokens.len() > 2);

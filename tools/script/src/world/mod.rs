@@ -14,16 +14,16 @@ use std::time::Instant;
 
 use ehca_driver::device::{AdapterStatus, Mistake, QpStatus, Status, control, vfio_user};
 use ehca_driver::{Bar, Clock, Dma, Link, LocalLink, SocketLink};
-use ehca_mmio::hypercall::Opcode;
+use ehca_mmio::hypercall::{Opcode, ReturnCode};
 use ehca_mmio::query::PortBlock;
 use ehca_mmio::{PAGE_SIZE, bar0};
 
-pub(crate) use own::Own;
+pub(crate) use own::OwnSubnet;
 pub use own::PacketsSeen;
 pub(crate) use snapshot::Snapshot;
 
 use crate::adapter::{Access, Adapter, Page};
-use crate::door::Door;
+use crate::closable_link::ClosableLink;
 use crate::error::{Failure, Outcome, fail};
 use crate::functions::Reach;
 use crate::limits::{MAX_ADAPTERS, MAX_MEMORY};
@@ -31,10 +31,10 @@ use crate::pci::PciLink;
 use crate::value::Value;
 
 /// The most mistakes that a failure lists.
-const NOTES: usize = 5;
+const MAX_MISTAKES: usize = 5;
 
 pub(crate) enum Fabric {
-    Own(Own),
+    Own(OwnSubnet),
     Server(PathBuf, Rc<RefCell<control::Client>>),
     /// The functions' folders in sysfs.
     Pci(Vec<PathBuf>),
@@ -43,7 +43,7 @@ pub(crate) enum Fabric {
 pub(crate) struct World {
     pub(crate) fabric: Fabric,
     pub(crate) interrupted: Arc<AtomicBool>,
-    /// A wait has run out of time, which fails the script.
+    /// The latest wait or `advance()` ran to its limit, so a failure's notes say why nothing came.
     pub(crate) has_timed_out: bool,
     started: Instant,
     adapters: Vec<Rc<Adapter>>,
@@ -76,7 +76,7 @@ impl World {
         }
     }
 
-    pub(crate) fn own(&mut self) -> &mut Own {
+    pub(crate) fn own(&mut self) -> &mut OwnSubnet {
         match &mut self.fabric {
             Fabric::Own(own) => own,
             _ => unreachable!("the checker knows what is within reach"),
@@ -99,11 +99,11 @@ impl World {
         if self.adapters.len() == MAX_ADAPTERS {
             fail!("a script makes at most {MAX_ADAPTERS} adapters");
         }
-        let (access, door) = match &self.fabric {
+        let (access, link) = match &self.fabric {
             Fabric::Own(own) => {
                 let link = LocalLink::new(&own.subnet, Clock::Virtual)?;
                 let adapter = link.adapter().expect("it is in this process").clone();
-                (Access::Local(adapter), Door::new(link))
+                (Access::Local(adapter), ClosableLink::new(link))
             }
             Fabric::Server(directory, server) => {
                 let link = SocketLink::connect(vfio_user::any_socket(directory))?;
@@ -115,7 +115,7 @@ impl World {
                 };
                 (
                     Access::Served(Rc::clone(server), adapter.index),
-                    Door::new(link),
+                    ClosableLink::new(link),
                 )
             }
             Fabric::Pci(functions) => {
@@ -124,10 +124,10 @@ impl World {
                     fail!("every adapter() takes a PCI function, and all {count} are taken");
                 };
                 let link = PciLink::open(function)?;
-                (Access::Pci(link.clone()), Door::new(link))
+                (Access::Pci(link.clone()), ClosableLink::new(link))
             }
         };
-        let adapter = Adapter::new(access, Some(door));
+        let adapter = Adapter::new(access, Some(link));
         self.adapters.push(Rc::clone(&adapter));
         Ok(adapter)
     }
@@ -217,24 +217,19 @@ impl World {
                 }
             }
         }
-        mistakes.drain(..mistakes.len().saturating_sub(NOTES));
+        mistakes.drain(..mistakes.len().saturating_sub(MAX_MISTAKES));
         [mistakes, status.notes(self.has_timed_out)].concat()
     }
 
-    /// Fails for what conformance mode can tell only when no more is to come.
+    /// Fails for a finding of conformance mode. Some of those show only at the end of a script.
     pub(crate) fn check_end(&self) -> Outcome<()> {
-        let Fabric::Own(
-            own @ Own {
-                is_strict: true, ..
-            },
-        ) = &self.fabric
-        else {
-            return Ok(());
-        };
-        match own.subnet.conformance().findings.first() {
-            Some(finding) => fail!("driver mistake on {finding}"),
-            None => Ok(()),
+        if let Fabric::Own(own) = &self.fabric
+            && own.is_strict
+            && let Some(finding) = own.subnet.conformance().findings.first()
+        {
+            fail!("driver mistake on {finding}");
         }
+        Ok(())
     }
 }
 
@@ -244,13 +239,13 @@ impl Drop for World {
     }
 }
 
-/// How to tell which of a server's adapters is at the end of a link.
+/// The LID of port 1, which tells which of a server's adapters is at the end of a link.
 fn first_lid(link: &dyn Link) -> Outcome<u16> {
     let block = Dma::new(link, PAGE_SIZE as usize)?;
     let handle = link.load(Bar::Control, bar0::adapter_handle::OFFSET)?;
     let args = [handle, 1, block.address(0), 0, 0, 0, 0, 0, 0];
     match link.hypercall(Opcode::H_QUERY_PORT, args)?.0 {
-        code if code.0 == 0 => Ok(block.get::<PortBlock>(0).lid.get() as u16),
+        ReturnCode::H_SUCCESS => Ok(block.get::<PortBlock>(0).lid.get() as u16),
         code => fail!("H_QUERY_PORT failed with {code}"),
     }
 }

@@ -15,26 +15,26 @@ type Sender = (usize, u32, Option<std::mem::Discriminant<Kind>>);
 #[derive(Clone, Default)]
 pub struct PacketsSeen(HashMap<Sender, (Packet, u64)>);
 
-pub(crate) struct Own {
+pub(crate) struct OwnSubnet {
     pub(crate) subnet: Subnet,
     /// Whether the adapters work only while the script waits.
     pub(crate) is_frozen: bool,
     pub(crate) is_strict: bool,
     pub(crate) prints_trace: bool,
-    /// How many sends have found no receive since anything else came of the adapters' work.
-    pub(crate) fruitless_retries: u64,
+    /// How many RNR NAKs this wait has seen since the last completion, event or change of state.
+    pub(crate) rnr_retries: u64,
     trace: Trace,
     pub(crate) sent: PacketsSeen,
 }
 
-impl Own {
+impl OwnSubnet {
     pub(crate) fn new(subnet: &Subnet) -> Self {
         Self {
             subnet: subnet.clone(),
             is_frozen: false,
             is_strict: false,
             prints_trace: false,
-            fruitless_retries: 0,
+            rnr_retries: 0,
             trace: subnet.trace(),
             sent: PacketsSeen::default(),
         }
@@ -49,8 +49,7 @@ impl Own {
             }
             match (event.what, event.qp) {
                 (Traced::Sent { packet }, Some(qp)) => {
-                    self.fruitless_retries +=
-                        u64::from(matches!(packet.syndrome, Syndrome::Rnr(_)));
+                    self.rnr_retries += u64::from(matches!(packet.syndrome, Syndrome::Rnr(_)));
                     for kind in [None, Some(std::mem::discriminant(&packet.kind))] {
                         let sent = self.sent.0.entry((event.adapter, qp, kind)).or_default();
                         *sent = (packet, sent.1 + u64::from(packet.count()));
@@ -60,7 +59,7 @@ impl Own {
                     first_mistake.get_or_insert((event.adapter, mistake));
                 }
                 (Traced::Completion { .. } | Traced::Event { .. } | Traced::State { .. }, _) => {
-                    self.fruitless_retries = 0;
+                    self.rnr_retries = 0;
                 }
                 _ => {}
             }

@@ -42,8 +42,8 @@ impl World {
                     memory.push((view.clone(), view.read()?));
                 }
                 Value::Cq(cq) => {
-                    let early = cq.early.get();
-                    queues.push(Box::new(move || cq.early.set(early)));
+                    let peeked = cq.peeked.get();
+                    queues.push(Box::new(move || cq.peeked.set(peeked)));
                 }
                 Value::Qp(qp) => {
                     let (peer, adapter) = (qp.peer.get(), qp.peer_adapter.borrow().clone());
@@ -55,8 +55,10 @@ impl World {
                 _ => {}
             }
         }
-        // Newer memory must not share its store with older, since the store is what tells them apart.
-        self.adapters.iter().for_each(|adapter| adapter.end_chunk());
+        // A restore tells newer memory from older by its chunk, so the two must not share one.
+        self.adapters
+            .iter()
+            .for_each(|adapter| adapter.start_new_chunk());
         let (subnet, sent) = (self.own().subnet.clone(), self.own().sent.clone());
         let contexts = self.adapters.iter().filter_map(|it| it.context.get());
         Ok(Snapshot {
@@ -90,7 +92,7 @@ impl World {
         // The drivers must not tidy up: the script may have broken anything, and the restore undoes it all.
         for adapter in &self.adapters {
             adapter.close();
-            adapter.end_chunk();
+            adapter.start_new_chunk();
         }
         let (adapters, kept) = (
             self.adapters.split_off(snapshot.adapters),
@@ -117,7 +119,7 @@ impl World {
     }
 }
 
-/// What tells a queue or some memory from any other.
+/// An address that is unique to a queue, a buffer or a chunk of memory.
 fn identity(value: &Value) -> Option<*const ()> {
     match value {
         Value::Memory(view) => Some(Rc::as_ptr(&view.store).cast()),

@@ -8,8 +8,8 @@ use crate::error::{Outcome, fail};
 
 /// Far more than any transfer within the memory limit takes.
 const MOST_STEPS: u32 = 1 << 22;
-/// A send may wait for a receive for ever, trying again every few microseconds. After this many
-/// tries, time moves by at least 1/`STRIDE` of the wait so far, and the tries become as rare.
+/// A send may wait for a receive for ever, trying again every few microseconds, which would make a long
+/// wait slow. So after this many tries, each step moves time by at least 1/`STRIDE` of the wait so far.
 const PATIENT_RETRIES: u64 = 20_000;
 const STRIDE: u32 = 256;
 const NAP: Duration = Duration::from_millis(1);
@@ -70,13 +70,13 @@ impl World {
     pub(crate) fn tick(&mut self, wait: &mut Wait, out: &mut dyn Write) -> Outcome<bool> {
         self.check_interrupt()?;
         if let (false, Fabric::Own(own)) = (wait.has_begun, &mut self.fabric) {
-            own.fruitless_retries = 0;
+            own.rnr_retries = 0;
         }
         if std::mem::replace(&mut wait.has_begun, true) && wait.now >= wait.deadline {
             return Ok(false);
         }
         if let Fabric::Own(own) = &self.fabric {
-            let stride = match own.fruitless_retries {
+            let stride = match own.rnr_retries {
                 ..PATIENT_RETRIES => Duration::ZERO,
                 _ => (wait.now - wait.start) / STRIDE,
             };

@@ -1,4 +1,4 @@
-//! A link that can be shut.
+//! A link that can be closed while the driver still holds it.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ehca_driver::{Bar, DmaMemory, Link};
 use ehca_mmio::hypercall::{Opcode, ReturnCode};
 
-/// A script may have freed, broken or halted anything behind the driver's back. So at its end the
-/// driver is not left to tidy up and be reported for it: it finds the adapter gone.
-pub(crate) struct Door {
+/// A script may have freed, broken or halted anything behind the driver's back, so the driver's own
+/// tidying up could be reported as mistakes. Once this is closed, the driver finds the adapter gone instead.
+pub(crate) struct ClosableLink {
     link: Box<dyn Link>,
     closed: AtomicBool,
 }
 
-impl Door {
+impl ClosableLink {
     pub(crate) fn new(link: impl Link) -> Arc<Self> {
         Arc::new(Self {
             link: Box::new(link),
@@ -39,7 +39,7 @@ impl Door {
     }
 }
 
-impl Link for Door {
+impl Link for ClosableLink {
     fn load(&self, bar: Bar, offset: u64) -> io::Result<u64> {
         self.link()?.load(bar, offset)
     }
