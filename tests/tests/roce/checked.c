@@ -119,9 +119,8 @@ static void connect_to(const char *server)
 	struct rdma_conn_param terms = {
 		.responder_resources = 4, .initiator_depth = 4, .retry_count = 7, .rnr_retry_count = 7,
 	};
-	/* About 67 ms. */
-	uint8_t timeout = 14;
 	struct place own;
+	uint8_t timeout;
 
 	CHECK(!rdma_getaddrinfo(server ? server : "::", "7471", &hints, &address));
 	CHECK(!rdma_create_ep(&id, address, NULL, &queues));
@@ -130,6 +129,8 @@ static void connect_to(const char *server)
 
 		CHECK(!rdma_listen(listener, 1) && !rdma_get_request(listener, &id));
 	}
+	/* Ours starts at 67 ms and backs off. Soft-RoCE does not back off, and needs 0.54 s to outlast a stalled host. */
+	timeout = strncmp(ibv_get_device_name(id->verbs->device), "rxe", 3) ? 14 : 17;
 	CHECK(!rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, 1));
 	CHECK(data = calloc(2 * words, 8));
 	inbox = data + words;
@@ -149,21 +150,26 @@ int main(int argc, char **argv)
 	CHECK(argc == 4 || argc == 5);
 	const char *server = argv[4];
 	uint64_t seed = 0;
-	struct ibv_wc wc;
 
 	words = strtoul(argv[3], NULL, 0) / 8;
 	connect_to(server);
 	for (int round = atoi(argv[2]); round > 0; round--)
 		for (const char *operation = argv[1]; *operation; operation++)
 			(server ? as_client : as_server)(*operation, ++seed);
-	/* The server leaves last, so that it can repeat any answer that is lost. */
+	/*
+	 * Each side must stay to repeat any ACK that is lost. So the server leaves last, and its last send, whose
+	 * completion it does not need, tells the client that all its others are complete.
+	 */
 	if (server) {
 		post(IBV_WR_SEND, 0, 0, 0);
+		await_turn();
 		CHECK(!rdma_disconnect(id));
 	} else {
+		struct ibv_send_wr *bad, last = {.opcode = IBV_WR_SEND};
 		struct rdma_cm_event *event;
 
-		CHECK(rdma_get_recv_comp(id, &wc) == 1 && !wc.status);
+		complete(rdma_get_recv_comp);
+		CHECK(!ibv_post_send(id->qp, &last, &bad));
 		CHECK(!rdma_get_cm_event(id->channel, &event) && event->event == RDMA_CM_EVENT_DISCONNECTED);
 	}
 	printf("%lu operations were right\n", seed);
