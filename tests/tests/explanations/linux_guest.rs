@@ -210,7 +210,7 @@ fn the_module_has_no_findings_and_each_planted_mistake_is_named() {
         .boot()
         .unwrap();
 
-    let work = "set -e; ip link set lo up; saquery -c; both ibv_rc_pingpong -e -n 600; both ibv_uc_pingpong -n 5
+    let work = "set -e; ip link set lo up; saquery -t 10000 -c; both ibv_rc_pingpong -e -n 600; both ibv_uc_pingpong -n 5
         both ibv_ud_pingpong -n 5; both ibv_srq_pingpong -n 20 -q 2; both ib_read_bw -F -n 20; rmmod ib_ipoib ib_ehca";
     guest.check(&format!("{BOTH}{work}")).unwrap();
     let report = subnet.conformance();

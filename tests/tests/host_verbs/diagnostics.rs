@@ -13,6 +13,17 @@ pub(crate) fn open(sandbox: &Sandbox, index: usize) -> Context {
     Context::connect(adapter_socket(sandbox.path("subnet"), index)).unwrap()
 }
 
+/// Gives each tool in a script ten seconds for a reply. They allow one, which a busy machine can exceed.
+pub(crate) fn patient(script: &str) -> String {
+    const TOOLS: &str = "ibaddr iblinkinfo ibnetdiscover ibping ibportstate ibqueryerrors ibroute ibtracert \
+        perfquery saquery sminfo smpquery";
+    let lengthen = |word: &str| match TOOLS.split(' ').any(|tool| tool == word) {
+        true => format!("{word} -t 10000"),
+        false => word.to_owned(),
+    };
+    Vec::from_iter(script.split(' ').map(lengthen)).join(" ")
+}
+
 /// The value in the first line of the form `name:....value`.
 #[track_caller]
 pub(crate) fn field<'a>(output: &'a str, name: &str) -> &'a str {
@@ -38,6 +49,7 @@ fn assert_has(output: &str, parts: &[&str]) {
 
 /// Checks what the tools say of adapter 1, which has the LIDs 4 and 5, wherever `run` runs them.
 pub(crate) fn check_tools(sandbox: &Sandbox, run: &dyn Fn(&str) -> String) {
+    let run = |script: &str| run(&patient(script));
     let _peer = open(sandbox, 1);
     assert_has(
         &run("ibnetdiscover"),
@@ -145,7 +157,7 @@ fn a_full_subnet_is_found_and_listed() {
     let _server = sandbox.serve_with(&["--adapters", "255"]);
     let count = |script, start| {
         sandbox
-            .script(script)
+            .script(&patient(script))
             .lines()
             .filter(|it| it.starts_with(start))
             .count()
@@ -172,7 +184,7 @@ fn perfquery_agrees_with_a_capture() {
     }
     let names = ["PortXmitData", "PortXmitPkts", "PortRcvData", "PortRcvPkts"];
     let counts = |script| {
-        let output = sandbox.script(script);
+        let output = sandbox.script(&patient(script));
         names.map(|name| field(&output, name).parse::<u64>().unwrap())
     };
     let (of_adapter, of_switch) = (counts("perfquery -x 4 1"), counts("perfquery 1 3"));

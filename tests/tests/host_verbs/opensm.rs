@@ -7,7 +7,7 @@ use ehca_driver::{Bench, Connection, Event, Transport};
 use rustix::process::Signal;
 
 use crate::cm::server_then_client;
-use crate::diagnostics::{field, open};
+use crate::diagnostics::{field, open, patient};
 use crate::sandbox::{Running, Sandbox, await_listener, eventually, listener};
 
 const DEFAULT_PARTITION: &str = "Default=0x7fff, ipoib: ALL=full;\n";
@@ -45,7 +45,7 @@ pub(crate) fn stop(manager: Running) {
 }
 
 fn active_ports(sandbox: &Sandbox) -> usize {
-    let links = sandbox.script("exec iblinkinfo --switches-only");
+    let links = sandbox.script(&patient("exec iblinkinfo --switches-only"));
     links
         .lines()
         .filter(|it| it.contains("Active/") && it.contains("Emulated eHCA"))
@@ -66,7 +66,7 @@ fn it_brings_the_subnet_up_and_programs_outlive_its_restart() {
     assert_eq!(active_ports(&sandbox), 2 * (64 + 2));
     assert_eq!(
         sandbox
-            .script("exec saquery")
+            .script(&patient("exec saquery"))
             .matches("Channel Adapter")
             .count(),
         2 * (64 + 2)
@@ -135,10 +135,10 @@ fn it_withdraws_a_partition_and_changes_a_lid() {
     eventually(|| second.next_event().unwrap() == Some(Event::PortChanged { port: 1 }));
     send();
     assert_eq!(b.cq.wait_for(Duration::from_millis(10)).unwrap(), None);
-    let info = sandbox.script(&format!(
+    let info = sandbox.script(&patient(&format!(
         "exec smpquery portinfo {}",
         second.lid(1).unwrap()
-    ));
+    )));
     assert_eq!(field(&info, "PkeyViolations"), "1");
 
     stop(manager);

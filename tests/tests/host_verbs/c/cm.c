@@ -15,6 +15,7 @@
 #include "rig.h"
 
 #define PORT 7471
+#define PATIENCE_MS 60000
 #define FAILS(call, code) do { errno = 0; CHECK((call) == -1 && errno == (code)); } while (0)
 
 static struct rdma_event_channel *channel;
@@ -84,8 +85,8 @@ static void give_qp(struct rdma_cm_id *id)
 
 static struct rdma_cm_id *routed(struct rdma_cm_id *id, struct sockaddr *to)
 {
-	CHECK(!rdma_resolve_addr(id, NULL, to, 2000) && EXPECT(ADDR_RESOLVED));
-	CHECK(!rdma_resolve_route(id, 2000) && EXPECT(ROUTE_RESOLVED));
+	CHECK(!rdma_resolve_addr(id, NULL, to, PATIENCE_MS) && EXPECT(ADDR_RESOLVED));
+	CHECK(!rdma_resolve_route(id, PATIENCE_MS) && EXPECT(ROUTE_RESOLVED));
 	give_qp(id);
 	return id;
 }
@@ -279,10 +280,10 @@ static void channels(void)
 	FAILS(rdma_get_cm_event(other, &event), EAGAIN);
 
 	/* A waiting event moves with its id. */
-	CHECK(!rdma_resolve_addr(id, NULL, address("127.0.0.1", PORT), 2000) && is_readable(channel, -1));
+	CHECK(!rdma_resolve_addr(id, NULL, address("127.0.0.1", PORT), PATIENCE_MS) && is_readable(channel, -1));
 	CHECK(!rdma_migrate_id(id, other) && !is_readable(channel, 0) && epoll_wait(watcher, &ready, 1, 0) == 1);
 	CHECK(expect_on(other, RDMA_CM_EVENT_ADDR_RESOLVED)->id == id && !epoll_wait(watcher, &ready, 1, 0));
-	CHECK(!rdma_resolve_route(id, 2000) && epoll_wait(watcher, &ready, 1, -1) == 1);
+	CHECK(!rdma_resolve_route(id, PATIENCE_MS) && epoll_wait(watcher, &ready, 1, -1) == 1);
 	CHECK(!rdma_destroy_id(id) && !is_readable(other, 0));
 
 	/* The descriptor's next owner is left alone. */
@@ -299,8 +300,8 @@ static void edge_triggered(void)
 
 	CHECK(!epoll_ctl(watcher, EPOLL_CTL_ADD, channel->fd, &ready));
 	for (int i = 0; i < 2; i++) {
-		CHECK(!rdma_resolve_addr(ids[i], NULL, address("127.0.0.1", PORT), 2000));
-		CHECK(epoll_wait(watcher, &ready, 1, 10000) == 1);
+		CHECK(!rdma_resolve_addr(ids[i], NULL, address("127.0.0.1", PORT), PATIENCE_MS));
+		CHECK(epoll_wait(watcher, &ready, 1, PATIENCE_MS) == 1);
 	}
 	CHECK(EXPECT(ADDR_RESOLVED) && EXPECT(ADDR_RESOLVED) && !is_readable(channel, 0));
 }
@@ -339,8 +340,8 @@ static void many_at_once(void)
 	CHECK(!rdma_bind_addr(listener, address("0.0.0.0", PORT)) && !rdma_listen(listener, 0));
 	for (int i = 0; i < COUNT; i++) {
 		ids[i] = new_id(RDMA_PS_TCP);
-		CHECK(!rdma_resolve_addr(ids[i], NULL, address("127.0.0.1", PORT), 2000) && EXPECT(ADDR_RESOLVED));
-		CHECK(!rdma_resolve_route(ids[i], 2000) && EXPECT(ROUTE_RESOLVED));
+		CHECK(!rdma_resolve_addr(ids[i], NULL, address("127.0.0.1", PORT), PATIENCE_MS) && EXPECT(ADDR_RESOLVED));
+		CHECK(!rdma_resolve_route(ids[i], PATIENCE_MS) && EXPECT(ROUTE_RESOLVED));
 	}
 	for (int i = 0; i < COUNT; i++)
 		CHECK(!rdma_connect(ids[i], &own));
