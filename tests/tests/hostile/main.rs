@@ -7,6 +7,7 @@ mod process;
 #[path = "../../../device/tests/vfio_user/raw.rs"]
 mod raw;
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -16,9 +17,17 @@ struct Scene {
     serve: Serve,
     transfers: AtomicU64,
     over: AtomicBool,
+    /// How many descriptors the server holds with only the working pair.
+    idle_descriptors: OnceLock<usize>,
 }
 
 impl Scene {
+    /// Waits until only the working pair is left. A socket that we have closed stays open while another
+    /// test's child, which has a copy of it, is starting.
+    fn await_departures(&self) {
+        eventually(|| self.serve.descriptors() <= *self.idle_descriptors.wait());
+    }
+
     /// Waits for a transfer that starts after now.
     fn assert_others_progress(&self) {
         let before = self.transfers.load(Ordering::SeqCst);
@@ -47,6 +56,7 @@ fn beside_a_working_pair(misbehave: impl FnOnce(&Scene)) {
         serve: Serve::start(&["--adapters", "3"]),
         transfers: AtomicU64::new(0),
         over: AtomicBool::new(false),
+        idle_descriptors: OnceLock::new(),
     };
     let pair = scene.serve.pair();
     std::thread::scope(|scope| {
@@ -59,10 +69,10 @@ fn beside_a_working_pair(misbehave: impl FnOnce(&Scene)) {
         });
         let _end = EndOnDrop(&scene);
         scene.assert_others_progress();
-        let descriptors = scene.serve.descriptors();
+        (scene.idle_descriptors.set(scene.serve.descriptors())).unwrap();
         misbehave(&scene);
         scene.assert_others_progress();
-        eventually(|| scene.serve.descriptors() <= descriptors);
+        scene.await_departures();
         raw::Raw::open(&scene.serve.socket(2)).assert_alive();
     });
 }

@@ -74,6 +74,7 @@ impl Drop for Hostile {
 
 impl Hostile {
     fn new(scene: &Scene) -> Self {
+        scene.await_departures();
         let client = Client::connect(scene.serve.socket(2)).unwrap();
         let guest = Arc::new(Guest {
             client,

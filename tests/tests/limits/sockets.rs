@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -137,14 +138,20 @@ fn the_maps_of_all_clients_run_out() {
 #[test]
 fn connections_that_never_shake_hands_make_way() {
     on_a_capped_server(|serve| {
+        // Closing is not enough to free the adapter: another test's child may have a copy of the socket.
+        let leave = |raw: &Raw| raw.0.shutdown(Shutdown::Both).unwrap();
         let crowd = |path: &PathBuf, count| -> Vec<_> {
             let silent = (1..count).map(|_| Raw::connect(path)).collect();
             // Connections are accepted in order.
-            Raw::open(path).assert_alive();
+            let last = Raw::open(path);
+            last.assert_alive();
+            leave(&last);
             silent
         };
         for (path, limit) in [(serve.socket(2), 8), (serve.any(), 256)] {
-            crowd(&path, limit)[0].call(VERSION, &[0; 4], &[]).unwrap();
+            let few = crowd(&path, limit);
+            few[0].call(VERSION, &[0; 4], &[]).unwrap();
+            few.into_iter().for_each(|raw| leave(&raw));
             let silent = crowd(&path, limit + 200);
             silent[..200].iter().for_each(Raw::assert_closed);
             silent[200].call(VERSION, &[0; 4], &[]).unwrap();
