@@ -1,6 +1,5 @@
 //! The process's one adapter, and the thread that passes on its events.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
@@ -13,10 +12,11 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::port_events::KnownPorts;
-use crate::shield::{Shield, shielded};
+use crate::shield::shielded;
+use crate::signals::spawn_without_signals;
 use crate::{joining, lock, logger, umad};
 
-/// Null, or an adapter that is never freed. It is no lock, which `fork` could copy while held.
+/// Null, or an adapter that is never freed. A lock would not do: `fork` could copy it while held.
 static CURRENT: AtomicPtr<Adapter> = AtomicPtr::new(std::ptr::null_mut());
 
 /// In a forked child. The rings are still shared with the parent, so nothing may touch them.
@@ -28,7 +28,7 @@ pub(crate) struct Adapter {
     pub(crate) driver: ehca_driver::Context,
     pub(crate) limits: HcaBlock,
     pub(crate) contexts: Mutex<Vec<Arc<Context>>>,
-    pub(crate) cm: crate::rdma_cm::Slot,
+    pub(crate) cm: crate::rdma_cm::ServiceSlot,
     link: Arc<SocketLink>,
     process: u32,
     state: &'static AtomicU8,
@@ -42,7 +42,7 @@ impl Adapter {
 
     fn get_or_join() -> Result<&'static Self> {
         prepare_process();
-        disown();
+        release_inherited();
         if let Some(adapter) = current() {
             return Ok(adapter);
         }
@@ -64,7 +64,7 @@ impl Adapter {
 
     fn connect() -> Result<(Self, KnownPorts)> {
         let link = Arc::new(SocketLink::from(joining::connect()?));
-        let options = Options::default().qp1_receives(crate::rdma_cm::Slot::QP1_RECEIVES);
+        let options = Options::default().qp1_receives(crate::rdma_cm::ServiceSlot::QP1_RECEIVES);
         let driver = ehca_driver::Context::open_shared(link.clone(), options)?;
         if driver.features().contains(Features::SUBNET_MANAGEMENT) {
             umad::await_manager(&driver)?;
@@ -88,8 +88,9 @@ impl Adapter {
         self.link.client()
     }
 
-    /// An emulator of system calls may not wipe the state, and a child in a new namespace may have
-    /// its parent's number.
+    /// Whether this process is a child of the one that joined. Either test can miss that: an emulator
+    /// of system calls may ignore `MADV_WIPEONFORK`, and a child in a new PID namespace may have its
+    /// parent's PID.
     fn is_inherited(&self) -> bool {
         self.state.load(Ordering::Relaxed) == INHERITED || self.process != std::process::id()
     }
@@ -108,7 +109,7 @@ impl Adapter {
     pub(crate) fn require_alive(&self) -> Result<()> {
         match self.state.load(Ordering::Relaxed) {
             ALIVE => Ok(()),
-            LOST => Err(Error::new(libc::EIO, "the subnet has gone")),
+            LOST => Err(Error::subnet_gone()),
             _ => self.require_own(),
         }
     }
@@ -158,8 +159,8 @@ pub(crate) fn current() -> Option<&'static Adapter> {
     unsafe { CURRENT.load(Ordering::Acquire).as_ref() }
 }
 
-/// The kernel makes it `INHERITED` in a child, so it is right even in a fork handler that runs before
-/// ours, and after a raw `clone`.
+/// An adapter's state, on a page that the kernel zeroes in a child. It therefore reads `INHERITED`
+/// even in a fork handler that runs before ours, and after a raw `clone`.
 fn new_state() -> std::io::Result<&'static AtomicU8> {
     let (size, rights) = (
         rustix::param::page_size(),
@@ -180,38 +181,21 @@ fn prepare_process() {
     if !IS_PREPARED.swap(true, Ordering::Relaxed) {
         logger::start();
         // SAFETY: the handler is async-signal-safe, and a preloaded library is never unloaded.
-        unsafe { libc::pthread_atfork(None, None, Some(disown)) };
+        unsafe { libc::pthread_atfork(None, None, Some(release_inherited)) };
     }
 }
 
 /// Lets go of a parent's adapter. A forked child gets one of its own if it opens the device.
-extern "C" fn disown() {
+extern "C" fn release_inherited() {
     let Some(adapter) = current().filter(|adapter| adapter.is_inherited()) else {
         return;
     };
     let (old, null) = (std::ptr::from_ref(adapter).cast_mut(), std::ptr::null_mut());
     if (CURRENT.compare_exchange(old, null, Ordering::AcqRel, Ordering::Acquire)).is_ok() {
         adapter.state.store(INHERITED, Ordering::Relaxed);
-        crate::device::renew();
+        crate::device::advance_after_fork();
         // SAFETY: an inherited adapter is neither used nor dropped. The child's copy of the socket
         // would keep the parent's adapter on the subnet after the parent's end.
         unsafe { rustix::io::close(adapter.link.as_fd().as_raw_fd()) };
     }
-}
-
-/// The program's signals must go to the program's threads.
-pub(crate) fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` initialises the one set, and `pthread_sigmask` the other.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let thread = (std::thread::Builder::new().name("ehca-events".into())).spawn(|| {
-        let _shield = Shield::raise();
-        body();
-    });
-    // SAFETY: `before` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    thread.map(drop)
 }

@@ -29,7 +29,7 @@ impl Body for Addressee {
 }
 
 impl ibv_ah_attr {
-    /// `prefix` says where the structure lies in the one that the program passed.
+    /// `prefix`, such as `ah_attr.`, goes before a member's name in an error.
     pub(crate) fn check(&self, prefix: &str, limits: &HcaBlock) -> Result<()> {
         let check = |name, value: u32, range| within(format_args!("{prefix}{name}"), value, range);
         check("port_num", self.port_num.into(), 1..=limits.num_ports.get())?;
@@ -117,7 +117,10 @@ extern "C" fn ibv_destroy_ah(ah: Owned<Addressee>) -> c_int {
     Handle::destroy("ibv_destroy_ah", ah)
 }
 
-/// The way back to the sender of a datagram. The header lies in a receive buffer, at any alignment.
+/// The path back to the sender of a datagram.
+///
+/// # Safety
+/// If `wc` has `IBV_WC_GRH`, `grh` must be NULL or point to the 40 bytes received, at any alignment.
 unsafe fn reply_path(
     context: &Context,
     port: u8,
@@ -132,12 +135,15 @@ unsafe fn reply_path(
     if wc.wc_flags & IBV_WC_GRH != 0 {
         require(!grh.is_null(), "the completion calls for a GRH")?;
         if is_ethernet() {
-            // SAFETY: as below.
+            // SAFETY: as the caller promises.
             let header = unsafe { grh.cast::<[u8; GRH_SPACE]>().read() };
-            path.grh = Some(ethernet::way_back(&header, context.driver()?.gid(port, 0)?));
+            path.grh = Some(ethernet::reply_route(
+                &header,
+                context.driver()?.gid(port, 0)?,
+            ));
             return Ok(path);
         }
-        // SAFETY: with that flag the program passes the header that it received.
+        // SAFETY: as the caller promises.
         let grh = unsafe { grh.read_unaligned() };
         let is_multicast = grh.dgid.0[0] == 0xff;
         if !is_multicast && grh.dgid.0 != context.driver()?.gid(port, 0)? {
@@ -151,7 +157,7 @@ unsafe fn reply_path(
             destination: grh.sgid.0,
             source_index: 0,
             traffic_class: (word >> 20) as u8,
-            flow_label: word & 0xf_ffff,
+            flow_label: word & MAX_FLOW_LABEL,
             hop_limit: u8::MAX,
         });
     }

@@ -9,12 +9,13 @@ use ehca_driver::{Completion, CompletionFlags, Event, Notify, Operation, Status}
 
 use crate::abi::*;
 use crate::context::{Context, Opened};
-use crate::error::{Result, errno, or_null, quick_errno, unshielded, within};
+use crate::error::{Result, errno, or_null, quick_errno, unshielded_or_minus_one, within};
 use crate::events::Channel;
 use crate::handle::{Body, Handle, Key, Owned};
-use crate::shield::Cloak;
+use crate::shield::TsanIgnore;
 
-/// They share one event queue, since one thread reads it and each more would cost the server a descriptor.
+/// All vectors share one event queue: one thread reads the events anyway, and each further queue would
+/// cost the server a descriptor.
 pub(crate) const COMPLETION_VECTORS: u8 = 8;
 /// The adapter is a thread, which may be waiting for the core on which a program spins.
 const EMPTY_POLLS_BEFORE_YIELD: u32 = 4;
@@ -86,7 +87,7 @@ impl Cq {
     #[inline]
     pub(crate) fn poll(&self, most: usize, mut each: impl FnMut(ibv_wc)) -> Result<usize> {
         self.context.adapter.require_own()?;
-        let _cloak = Cloak::new();
+        let _tsan = TsanIgnore::new();
         let mut failure = None;
         let count = self.driver.poll_each(most, |completion| {
             let wc = translate(&completion);
@@ -152,7 +153,7 @@ fn translate(completion: &Completion) -> ibv_wc {
         },
         vendor_err: completion.status.0,
         byte_len: completion.length,
-        // A key shares the member, and is in the host's byte order.
+        // This is a union with `invalidated_rkey`, which is in the host's byte order.
         imm_data: (completion
             .immediate
             .map(u32::to_be)
@@ -193,7 +194,8 @@ extern "C" fn ibv_resize_cq(cq: &Cq, entries: u32) -> c_int {
         cq.require_usable()?;
         within("cqe", entries, 1..=cq.context.adapter.limits.max_cqe.get())?;
         cq.driver.resize(entries)?;
-        // rdma-core's tests fill what this says from a short send queue, so it is not rounded up to a page.
+        // This is the size asked for, not the larger real one: rdma-core's tests post `cqe` requests to a
+        // short send queue.
         // SAFETY: the program reads the member after this call.
         unsafe { (*cq.public()).cqe = entries as c_int };
         Ok(())
@@ -210,8 +212,8 @@ pub(crate) unsafe extern "C" fn poll_cq(
     room: c_int,
     mut next: *mut MaybeUninit<ibv_wc>,
 ) -> c_int {
-    unshielded("ibv_poll_cq", || {
-        // SAFETY: the program has `room` entries, and no more come.
+    unshielded_or_minus_one("ibv_poll_cq", || {
+        // SAFETY: the program has `room` entries, and `poll` calls this at most that often.
         let store = |wc| unsafe {
             (*next).write(wc);
             next = next.add(1);

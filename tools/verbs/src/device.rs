@@ -37,7 +37,7 @@ pub(crate) fn current() -> &'static Device {
 }
 
 /// The process has let go of its parent's adapter.
-pub(crate) fn renew() {
+pub(crate) fn advance_after_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
 }
 

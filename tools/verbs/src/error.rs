@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use ehca_driver::mmio::hypercall::ReturnCode;
 use log::Level;
 
-use crate::shield::{Cloak, shielded};
+use crate::shield::{TsanIgnore, shielded};
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
@@ -23,7 +23,8 @@ pub(crate) struct Error {
 impl Error {
     pub(crate) fn new(errno: c_int, reason: impl Into<Cow<'static, str>>) -> Self {
         let reason = reason.into();
-        // A program's own message cannot explain a fault in how it was started.
+        // These two come from how the program was started or forked, which its own error message
+        // cannot explain, so they are logged by default.
         let level = match errno {
             libc::ENODEV | libc::EACCES => Level::Error,
             libc::EAGAIN => Level::Trace,
@@ -55,6 +56,11 @@ impl Error {
         }
     }
 
+    #[cold]
+    pub(crate) fn subnet_gone() -> Self {
+        Self::new(libc::EIO, "the subnet has gone")
+    }
+
     pub(crate) fn invalid(reason: impl Into<Cow<'static, str>>) -> Self {
         Self::new(libc::EINVAL, reason)
     }
@@ -63,12 +69,12 @@ impl Error {
         Self::new(libc::EOPNOTSUPP, format!("not supported: {what}"))
     }
 
-    /// Sets `errno`, and gives it.
+    /// Logs the reason, sets `errno`, and returns its value.
     #[cold]
     pub(crate) fn report(self, verb: &str) -> c_int {
-        let (cloak, errno) = (Cloak::new(), self.errno);
+        let (tsan, errno) = (TsanIgnore::new(), self.errno);
         log::log!(self.level, "{verb}: {}", self.reason);
-        drop((self, cloak));
+        drop((self, tsan));
         // SAFETY: this is the calling thread's own errno.
         unsafe { *libc::__errno_location() = errno };
         errno
@@ -165,18 +171,19 @@ pub(crate) fn errno(verb: &str, body: impl FnOnce() -> Result<()>) -> c_int {
 /// The same for the data path, where `body` must reach no cancellation point.
 #[inline]
 pub(crate) fn quick_errno(verb: &str, body: impl FnOnce() -> Result<()>) -> c_int {
-    let _cloak = Cloak::new();
+    let _tsan = TsanIgnore::new();
     body().map_or_else(|error| error.report(verb), |()| 0)
 }
 
 /// For a verb that fails with -1.
 pub(crate) fn or_minus_one(verb: &str, body: impl FnOnce() -> Result<c_int>) -> c_int {
-    shielded(|| unshielded(verb, body))
+    shielded(|| unshielded_or_minus_one(verb, body))
 }
 
-/// The same for a verb that polls, or that waits and can be cancelled. It guards its own work.
+/// The same with no shield, for a verb that polls, or that waits and can be cancelled.
+/// `body` must hide its own accesses from ThreadSanitizer.
 #[inline]
-pub(crate) fn unshielded(verb: &str, body: impl FnOnce() -> Result<c_int>) -> c_int {
+pub(crate) fn unshielded_or_minus_one(verb: &str, body: impl FnOnce() -> Result<c_int>) -> c_int {
     body().map_err(|error| error.report(verb)).unwrap_or(-1)
 }
 

@@ -27,9 +27,9 @@ pub(crate) fn interface_index() -> u32 {
     *INDEX.get_or_init(|| find().unwrap_or(0))
 }
 
-/// The way back to a datagram's sender, from the IP header at the start of its buffer. `own` is the port's
+/// The route back to a datagram's sender, from the IP header at the start of its buffer. `own` is the port's
 /// address, which tells the two kinds of header apart.
-pub(crate) fn way_back(header: &[u8; GRH_SPACE], own: Gid) -> GlobalRoute {
+pub(crate) fn reply_route(header: &[u8; GRH_SPACE], own: Gid) -> GlobalRoute {
     let (destination, traffic_class) = match Ipv6Addr::from(own).to_ipv4_mapped() {
         Some(_) => {
             let source = Ipv4Addr::from(std::array::from_fn(|index| header[32 + index]));

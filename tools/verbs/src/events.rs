@@ -7,7 +7,7 @@ use std::ptr::with_exposed_provenance;
 use crate::abi::*;
 use crate::context::Opened;
 use crate::cq::Cq;
-use crate::error::{or_null, unshielded};
+use crate::error::{or_null, unshielded_or_minus_one};
 use crate::handle::{Body, Handle, Owned};
 use crate::notices::Notices;
 
@@ -47,7 +47,7 @@ extern "C-unwind" fn ibv_get_cq_event(
     cq: &mut MaybeUninit<*const Cq>,
     cq_context: &mut MaybeUninit<*mut c_void>,
 ) -> c_int {
-    unshielded("ibv_get_cq_event", || {
+    unshielded_or_minus_one("ibv_get_cq_event", || {
         channel.context.adapter.require_own()?;
         let found = *cq.write(with_exposed_provenance(channel.next()?.element));
         // SAFETY: a queue outlives its unacknowledged events.
@@ -68,7 +68,7 @@ extern "C-unwind" fn ibv_get_async_event(
     context: Opened,
     event: &mut MaybeUninit<ibv_async_event>,
 ) -> c_int {
-    unshielded("ibv_get_async_event", || {
+    unshielded_or_minus_one("ibv_get_async_event", || {
         context.adapter.require_own()?;
         event.write(context.events.next()?);
         Ok(0)

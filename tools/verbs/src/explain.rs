@@ -72,8 +72,9 @@ pub(crate) fn failed_completion(adapter: &Adapter, wc: ibv_wc) {
     );
 }
 
-/// What UCX 1.22 reads for a strong fence on any adapter but Mellanox's. The key is its own mark for
-/// "no key". It then waits for ever without polling, so no completion would explain it.
+/// The target of the RDMA read that UCX 1.22 posts for a strong fence on any adapter but Mellanox's.
+/// 0xff is UCX's value for "no key", so the read fails. UCX then waits for ever without polling, so the
+/// warning has to be given when the read is posted.
 pub(crate) const UCX_FLUSH: Remote = Remote {
     address: 0,
     key: 0xff,

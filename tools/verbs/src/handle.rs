@@ -1,7 +1,7 @@
 //! The life of an object that a program holds by pointer.
 //!
 //! Its context has one reference, and each object that depends on it has another. So it is busy
-//! while there are two, and closing a context frees everything in a workable order.
+//! while it has more than one, and closing a context frees everything in a workable order.
 
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
@@ -122,7 +122,7 @@ impl<T: Body> Handle<T> {
         }
     }
 
-    /// What each verb that Linux would serve needs of the object that it acts on.
+    /// The checks that Linux makes on a verb's object: the adapter is alive, and the handle is known.
     pub(crate) fn require_usable(&self) -> Result<()> {
         self.context.adapter.require_alive()?;
         self.check_handle()
@@ -137,6 +137,7 @@ impl<T: Body> Handle<T> {
             object.check_handle()?;
             let is_busy = object.body.is_busy();
             let mut objects = lock(&context.objects);
+            // One reference is the context's, and one is `object`.
             if is_busy || Arc::strong_count(&object) > 2 {
                 return Err(Error::new(libc::EBUSY, "another object still uses it"));
             }
@@ -158,7 +159,7 @@ impl<T: Body> Handle<T> {
         self.this.upgrade().expect("it is borrowed")
     }
 
-    /// The same, for an object of `context`.
+    /// The same, if it belongs to `context` and its `handle` member is intact.
     pub(crate) fn share_with(&self, context: &Context) -> Result<Arc<Self>> {
         let same = std::ptr::eq(&*self.context, context);
         require(same, "the objects belong to different contexts")?;
@@ -170,7 +171,7 @@ impl<T: Body> Handle<T> {
         self.this.as_ptr()
     }
 
-    /// What its events call it.
+    /// Its address, which is the `element` of its events.
     pub(crate) fn address(&self) -> usize {
         self.pointer().expose_provenance()
     }
@@ -189,7 +190,7 @@ impl<T: Body> Handle<T> {
     }
 }
 
-/// The argument of a verb that frees it, which therefore cannot be a reference.
+/// An object that is passed to the verb that frees it. A reference would have to outlive the call.
 #[repr(transparent)]
 pub(crate) struct Owned<T: Body>(NonNull<Handle<T>>);
 

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use log::{Log, Metadata, Record};
 
-/// It takes no lock, which `fork` could copy while held, and has no cancellation point.
+/// Writes by a raw system call, and uses `env_logger` only to filter. Its writer takes a lock, which
+/// `fork` could copy while held, and can be cancelled.
 struct Logger {
     filter: env_logger::Logger,
 }

@@ -13,11 +13,18 @@ use rustix::net::{RecvFlags, SendFlags};
 use crate::abi::ibv_async_event;
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::shield::Cloak;
+use crate::shield::TsanIgnore;
 
 // Programs stop a waiting thread with `pthread_cancel`, which unwinds out of this call.
 unsafe extern "C-unwind" {
     fn recv(socket: c_int, buffer: *mut c_void, length: usize, flags: c_int) -> isize;
+}
+
+/// Waits for a byte on a socket and leaves it there. Returns 1, 0 at the end, or -1 with `errno` set.
+pub(crate) fn peek(socket: c_int) -> isize {
+    let mut byte = 0_u8;
+    // SAFETY: the buffer holds one byte.
+    unsafe { recv(socket, (&raw mut byte).cast(), 1, libc::MSG_PEEK) }
 }
 
 pub(crate) struct Notices {
@@ -31,7 +38,7 @@ pub(crate) struct Notices {
 #[derive(Default)]
 struct State {
     waiting: VecDeque<ibv_async_event>,
-    /// By element.
+    /// For each object's address, how many events the program has read and not acknowledged.
     unacknowledged: HashMap<usize, u32>,
 }
 
@@ -63,25 +70,23 @@ impl Notices {
         _ = self.writer.shutdown(Shutdown::Write);
     }
 
-    /// Waits as `read` would: it honours `O_NONBLOCK`, `SA_RESTART` and cancellation. For the last,
-    /// neither this nor a caller may hold anything that has a destructor.
+    /// Waits as `read` would: it honours `O_NONBLOCK`, `SA_RESTART` and cancellation. Since a
+    /// cancellation unwinds, neither this nor a caller may hold anything that has a destructor.
     pub(crate) fn next(&self) -> Result<ibv_async_event> {
         loop {
             if let Some(event) = self.take() {
                 return Ok(event);
             }
-            let mut byte = 0_u8;
-            // SAFETY: the buffer holds one byte.
-            match unsafe { recv(self.descriptor(), (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {
+            match peek(self.descriptor()) {
                 1.. => {}
-                0 => return Err(Error::new(libc::EIO, "the subnet has gone")),
+                0 => return Err(Error::subnet_gone()),
                 _ => return Err(io::Error::last_os_error().into()),
             }
         }
     }
 
     fn take(&self) -> Option<ibv_async_event> {
-        let _cloak = Cloak::new();
+        let _tsan = TsanIgnore::new();
         let mut state = lock(&self.state);
         let event = state.waiting.pop_front()?;
         let count = state.unacknowledged.entry(event.element).or_default();
@@ -91,7 +96,7 @@ impl Notices {
     }
 
     pub(crate) fn acknowledge(&self, element: usize, events: u32) {
-        let _cloak = Cloak::new();
+        let _tsan = TsanIgnore::new();
         let mut state = lock(&self.state);
         if let Some(count) = state.unacknowledged.get_mut(&element) {
             *count = count.saturating_sub(events);

@@ -1,4 +1,5 @@
-//! The adapter says only that a port has changed. A program is told what.
+//! Port events. The adapter says only that a port has changed, and verbs says what has changed, so this
+//! compares the port's settings with the last ones seen.
 
 use ehca_driver::mmio::event::{CLIENT_REREGISTER, Notification, neqe};
 use ehca_driver::{Context, Event, Result};
@@ -33,7 +34,7 @@ impl KnownPorts {
             .map(Self)
     }
 
-    /// The port and the events that stand for one of the adapter's, if that is about a port's settings.
+    /// For an event about a port's settings, the port and the `IBV_EVENT`s to raise.
     pub(crate) fn translate(&mut self, driver: &Context, event: Event) -> Option<(u8, Vec<u32>)> {
         match event {
             Event::PortChanged { port } => {
@@ -41,7 +42,8 @@ impl KnownPorts {
                 let old = std::mem::replace(known, read(driver, port).ok()?);
                 let changed = old.iter().zip(&*known).filter(|(old, new)| old != new);
                 let events: Vec<_> = changed.map(|(old, _)| old.0).collect();
-                // A fault has raised it, or a change has been undone, and either may have been the cause.
+                // Nothing differs if the event was injected, or the change was undone. Report the
+                // two likely causes.
                 let either = || vec![IBV_EVENT_LID_CHANGE, IBV_EVENT_PKEY_CHANGE];
                 Some((port, if events.is_empty() { either() } else { events }))
             }

@@ -1,4 +1,5 @@
-//! Keeping the program's cancellation, its race detector and its small stacks from harming our code.
+//! Protects our code from three things in the calling program: `pthread_cancel`, ThreadSanitizer and
+//! small thread stacks.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
@@ -20,13 +21,13 @@ pub(crate) fn shielded<T>(body: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(STACK_NEEDED, 2 * STACK_NEEDED, body)
 }
 
-/// While it lives, the thread cannot be cancelled, and is [cloaked](Cloak).
+/// While it lives, the thread cannot be cancelled, and [ThreadSanitizer ignores it](TsanIgnore).
 ///
 /// Cancellation unwinds out of calls such as `close`, which would leave a request half done. A
 /// cancellation that comes meanwhile acts at the program's next cancellation point.
 pub(crate) struct Shield {
     cancel_state: c_int,
-    _cloak: Cloak,
+    _tsan: TsanIgnore,
 }
 
 impl Shield {
@@ -37,7 +38,7 @@ impl Shield {
         find_annotations();
         Self {
             cancel_state,
-            _cloak: Cloak::new(),
+            _tsan: TsanIgnore::new(),
         }
     }
 }
@@ -52,12 +53,12 @@ impl Drop for Shield {
 /// While it lives, ThreadSanitizer ignores the thread's accesses to memory.
 ///
 /// It sees our calls of `memcpy` and `free` but not our locks, and would report races between them.
-/// This alone is for the data path, which makes raw system calls and so has no cancellation point.
-pub(crate) struct Cloak {
+/// The data path uses this without a [`Shield`]: it makes raw system calls, which cannot be cancelled.
+pub(crate) struct TsanIgnore {
     end: *mut c_void,
 }
 
-impl Cloak {
+impl TsanIgnore {
     #[inline]
     pub(crate) fn new() -> Self {
         let end = IGNORE[1].load(Ordering::Acquire);
@@ -68,7 +69,7 @@ impl Cloak {
     }
 }
 
-impl Drop for Cloak {
+impl Drop for TsanIgnore {
     #[inline]
     fn drop(&mut self) {
         if !self.end.is_null() {
@@ -85,15 +86,16 @@ fn annotate(annotation: *mut c_void) {
     annotation(c"ehca".as_ptr(), 0);
 }
 
-/// Threads may race to do this, and find the same. A lock could be copied by `fork` while held.
+/// It takes no lock, which `fork` could copy while held. Threads that race here store the same values.
 fn find_annotations() {
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     if IS_DONE.load(Ordering::Acquire) {
         return;
     }
+    // SAFETY: `RTLD_DEFAULT` is a pseudo-handle.
+    let find = |name| unsafe { crate::loader::find(libc::RTLD_DEFAULT, name) };
     // Despite their names, they cover writes too.
-    let [begin, end] = [c"AnnotateIgnoreReadsBegin", c"AnnotateIgnoreReadsEnd"]
-        .map(|name| crate::loader::find(libc::RTLD_DEFAULT, name));
+    let [begin, end] = [c"AnnotateIgnoreReadsBegin", c"AnnotateIgnoreReadsEnd"].map(find);
     if let (Some(begin), Some(end)) = (begin, end) {
         IGNORE[0].store(begin.as_ptr(), Ordering::Relaxed);
         IGNORE[1].store(end.as_ptr(), Ordering::Release);

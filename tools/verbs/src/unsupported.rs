@@ -1,7 +1,7 @@
 //! The verbs that we refuse. Defining them gives each a line in the log, and covers those that the
 //! real library would not pass to a provider.
 //!
-//! None reads an argument, and in C's calling convention the caller removes them.
+//! They are declared with no arguments, which is safe because in C the caller cleans those up.
 
 use std::ffi::{c_int, c_void};
 

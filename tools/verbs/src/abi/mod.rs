@@ -44,7 +44,7 @@ pub(crate) use objects::*;
 
 use crate::error::{Error, Result};
 
-/// A C array with its count, where no elements may come with any pointer.
+/// A C array as a slice. If `count` is 0, the pointer may be anything.
 ///
 /// # Safety
 /// `first` must point to `count` elements that do not change during `'a`.
@@ -58,7 +58,8 @@ pub(crate) unsafe fn array<'a, T>(first: *const T, count: impl TryInto<usize>) -
     }
 }
 
-/// Fills a structure of `size` bytes, as another version of the header may declare `T`.
+/// Copies `value` into the program's structure of `size` bytes, cut short or padded with zeros,
+/// since the program's header may declare `T` with fewer or more members.
 ///
 /// # Safety
 /// `size` bytes at `to` must be writable.
@@ -70,7 +71,7 @@ pub(crate) unsafe fn fill<T>(to: *mut u8, size: usize, value: &T) {
     }
 }
 
-/// Text for a `char` array, which it must not fill.
+/// Text as a `char` array, which must have room for a NUL after it.
 pub(crate) const fn text<const N: usize>(text: &str) -> [u8; N] {
     assert!(text.len() < N);
     let mut bytes = [0; N];

@@ -1,4 +1,4 @@
-//! What rdma-core 65 declares and 44 does not, so that `layout_test` cannot check it.
+//! What rdma-core 65 declares and 44 does not. `layout_test` uses 44's header, so it skips these.
 
 use std::ffi::{c_int, c_void};
 

@@ -75,7 +75,7 @@ numbers! {
     }
     u32 {
         IBV_CQ_INIT_ATTR_MASK_FLAGS = 1 << 0, IBV_CREATE_CQ_ATTR_SINGLE_THREADED = 1 << 0,
-        IBV_SRQ_MAX_WR = 1 << 0, IBV_SRQ_LIMIT = 1 << 1,
+        IBV_SRQ_LIMIT = 1 << 1,
     }
     u32 {
         IBV_ACCESS_LOCAL_WRITE = 1 << 0, IBV_ACCESS_REMOTE_WRITE = 1 << 1,

@@ -1,4 +1,5 @@
-//! The functions that open a file. A node, or an attribute that depends on the adapter, is ours to make.
+//! The functions that open a file. We supply the descriptor of a node, and of an attribute that
+//! depends on the adapter.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
@@ -62,7 +63,8 @@ unsafe fn open_with<T: Failure>(
     if !ours && !relative() {
         return function(path);
     }
-    match open_ours(at, text, flags) {
+    // SAFETY: as the caller promises, and NULL is neither ours nor the name of an attribute.
+    match open_ours(at, unsafe { CStr::from_ptr(path) }, flags) {
         Some(-1) => T::FAILED,
         Some(descriptor) => wrap(descriptor),
         None if ours => in_tree(text, function),
@@ -77,7 +79,8 @@ fn file_name(path: &[u8]) -> &[u8] {
 /// A descriptor or -1, or `None` if the file is to be opened as it is.
 #[cold]
 #[inline(never)]
-fn open_ours(at: c_int, path: &[u8], flags: c_int) -> Option<c_int> {
+fn open_ours(at: c_int, c_path: &CStr, flags: c_int) -> Option<c_int> {
+    let path = c_path.to_bytes();
     if root().is_empty() || flags & O_PATH != 0 {
         return None;
     }
@@ -102,7 +105,7 @@ fn open_ours(at: c_int, path: &[u8], flags: c_int) -> Option<c_int> {
         let reason = "the device takes no commands of the kernel's, only calls to libibverbs.so.1";
         return refuse(libc::ENODEV, reason);
     }
-    match find_live(at, path) {
+    match find_live(at, c_path) {
         None if !(writes && is_ours(path)) => None,
         Some(attribute) if !writes => give(&|| snapshot(attribute, flags)),
         _ => refuse(libc::EACCES, "the device's attributes are read-only"),
@@ -110,32 +113,28 @@ fn open_ours(at: c_int, path: &[u8], flags: c_int) -> Option<c_int> {
 }
 
 /// The identity of a file that is plain and empty, as a live attribute's is in the tree.
-fn empty_file(at: c_int, path: Path) -> Option<(u64, u64)> {
+fn empty_file(at: c_int, path: &CStr) -> Option<(u64, u64)> {
     if at < 0 && at != AT_FDCWD {
         return None;
     }
-    // SAFETY: callers pass a C string, and a descriptor that is not open only makes the call fail.
-    let found = unsafe {
-        statat(
-            BorrowedFd::borrow_raw(at),
-            CStr::from_ptr(path),
-            AtFlags::empty(),
-        )
-    }
-    .ok()?;
+    // SAFETY: it is not -1, and a descriptor that is not open only makes the call fail.
+    let at = unsafe { BorrowedFd::borrow_raw(at) };
+    let found = statat(at, path, AtFlags::empty()).ok()?;
     let is_plain = FileType::from_raw_mode(found.st_mode) == FileType::RegularFile;
     (is_plain && found.st_size == 0).then_some((found.st_dev, found.st_ino))
 }
 
-/// Goes by the file's identity, since many paths lead to it. Others' files have such names too, so it
-/// allocates nothing.
-fn find_live(at: c_int, path: &[u8]) -> Option<LiveAttribute> {
-    let empty_in_tree = |path: &[u8]| in_tree(path, |path| empty_file(AT_FDCWD, path));
+/// Compares device and inode numbers, since many paths lead to an attribute. It allocates nothing,
+/// because it also runs for unrelated files with names such as `state`.
+fn find_live(at: c_int, c_path: &CStr) -> Option<LiveAttribute> {
+    let path = c_path.to_bytes();
+    // SAFETY: `in_tree` passes a C string.
+    let empty_at = |joined| empty_file(AT_FDCWD, unsafe { CStr::from_ptr(joined) });
+    let empty_in_tree = |path: &[u8]| in_tree(path, empty_at);
     let found = match is_ours(path) {
         _ if !could_be_live(file_name(path)) => return None,
         true => empty_in_tree(path)?,
-        // It is the program's own C string.
-        false => empty_file(at, path.as_ptr().cast())?,
+        false => empty_file(at, c_path)?,
     };
     live_attributes().find(|attribute| {
         let mut own = io::Cursor::new([0; 96]);
@@ -158,8 +157,8 @@ fn snapshot(attribute: LiveAttribute, flags: c_int) -> Result<OwnedFd> {
 }
 
 impl ehca_sysfs::Adapter for Adapter {
-    fn describe(&self) -> io::Result<&HcaBlock> {
-        Ok(&self.limits)
+    fn describe(&self) -> &HcaBlock {
+        &self.limits
     }
 
     fn port(&self, port: u8) -> io::Result<Box<PortBlock>> {

@@ -36,7 +36,8 @@ impl Next {
         }
     }
 
-    /// Before glibc 2.36, `dlsym` gives a function's oldest version, and these two differ from theirs.
+    /// Before glibc 2.36, `dlsym` gives a function's oldest version. The oldest `realpath` and `glob`
+    /// behave differently from today's, so those are asked for by version.
     fn newest_version(&self) -> Option<&'static CStr> {
         match self.name {
             "realpath\0" => Some(c"GLIBC_2.3"),

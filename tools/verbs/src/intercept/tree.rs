@@ -16,7 +16,7 @@ pub(super) fn root() -> &'static [u8] {
     ROOT.get_or_init(|| read().into_vec())
 }
 
-/// The program may change or overwrite its environment later.
+/// Reads the root at load time, since the program may change or overwrite its environment later.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static READ_AT_LOAD: extern "C" fn() = {

@@ -16,8 +16,11 @@ use std::ptr::NonNull;
 pub(crate) use stock::refusing_provider;
 
 /// Looks a symbol up, and leaves no error for the program's `dlerror` to find.
-pub(crate) fn find(handle: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> {
-    // SAFETY: callers pass a pseudo-handle, or one that is never closed.
+///
+/// # Safety
+/// `handle` must be a pseudo-handle, or an open one from `dlopen`.
+pub(crate) unsafe fn find(handle: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: as the caller promises.
     unsafe {
         let found = NonNull::new(libc::dlsym(handle, name.as_ptr()));
         if found.is_none() {
@@ -27,7 +30,8 @@ pub(crate) fn find(handle: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> 
     }
 }
 
-/// Python's wheels carry copies with names such as `libibverbs-0a1b2c3d.so.1`.
+/// Goes by the start of the file's name, since Python's wheels carry copies with
+/// names such as `libibverbs-0a1b2c3d.so.1`.
 ///
 /// # Safety
 /// `path` must be NULL or a C string.

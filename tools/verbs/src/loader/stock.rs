@@ -46,7 +46,8 @@ pub(crate) fn refusing_provider() -> *const c_void {
     words.and_then(private_part).unwrap_or_default()
 }
 
-/// The structure grows at the front, so its members are found from the pointer to its device.
+/// The blank context's `priv`. `verbs_context` grows at the front, so this finds the `device` member by
+/// its value, and counts back from there.
 fn private_part(words: &Block) -> Option<*const c_void> {
     const DISTANCE: usize = offset_of!(verbs_context, context) + offset_of!(ibv_context, device)
         - offset_of!(verbs_context, r#priv);
@@ -59,7 +60,11 @@ fn make_blank_context() -> Option<*mut Block> {
     let path = loaded_path()?;
     // SAFETY: this loads nothing. The handle is never closed, so the table's functions stay.
     let library = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-    let start = (!library.is_null()).then(|| find(library, c"_verbs_init_and_alloc_context"))??;
+    if library.is_null() {
+        return None;
+    }
+    // SAFETY: the handle is open.
+    let start = unsafe { find(library, c"_verbs_init_and_alloc_context") }?;
     // The function tries one ioctl on it, and closes it only after a failure.
     let descriptor = eventfd(0, EventfdFlags::CLOEXEC).ok()?.into_raw_fd();
     // SAFETY: it has had this signature in every release that exports it.

@@ -7,7 +7,7 @@ use super::{Mr, Pd, register};
 use crate::abi::newer::*;
 use crate::error::{Error, or_minus_one, or_null, require, supported};
 
-/// Ordinary memory suits the adapter, and the program only passes this back.
+/// `struct ibv_buf`, which is opaque to the program. The adapter needs no special memory.
 struct Buffer {
     start: *mut c_void,
     size: usize,

@@ -29,7 +29,7 @@ fn verbs_state(state: QpState) -> u32 {
     (STATES.iter().position(|&known| known == state)).map_or(IBV_QPS_ERR, |index| index as u32)
 }
 
-/// The values have been checked.
+/// The driver's form of a change whose values have been checked.
 fn change(attr: &ibv_qp_attr, mask: u32, port: u8, state: QpState) -> Modify {
     let mut change = Modify::to(state);
     macro_rules! set {
@@ -69,7 +69,8 @@ extern "C" fn ibv_modify_qp(qp: &Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
         let mut setup = lock(&qp.setup);
         let last = setup.state;
         let is_next = mask & IBV_QP_STATE != 0 && attr.qp_state == last + 1;
-        // On the way to RTS, only an error moves the state, and the adapter then refuses the change.
+        // A step towards RTS assumes the state that was last set, which saves a query. Only an error
+        // can have changed it, and the adapter then refuses the step, which is tried again below.
         let guess = (last, setup.port);
         let guessed = (is_next && last < IBV_QPS_RTS).then(|| modify(qp, attr, mask, guess));
         let (from, to) = match guessed {

@@ -236,7 +236,7 @@ extern "C" fn ibv_detach_mcast(qp: &Qp, gid: &Gid, lid: u16) -> c_int {
     })
 }
 
-/// Only a write's last byte is sure to land last, which is less than this would promise.
+/// Answers no: a write's last byte lands last, but the others may land in any order.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_qp_data_in_order(_: &Qp, _opcode: u32, _flags: u32) -> c_int {
     0

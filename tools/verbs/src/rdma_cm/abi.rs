@@ -47,9 +47,9 @@ layouts! {
 
     CreateId { uid: u64, response: u64, space: u16, qp_type: u8, reserved: [u8; 5] }
     /// The form of each command that takes an id and one number.
-    IdAnd { id: u32, value: u32 }
+    IdAndValue { id: u32, value: u32 }
     /// The same, with a reply.
-    Ask { response: u64, id: u32, value: u32 }
+    IdAndValueWithReply { response: u64, id: u32, value: u32 }
     Bind { id: u32, size: u16, reserved: u16, address: Storage }
     ResolveAddress {
         id: u32, timeout_ms: u32, source_size: u16, destination_size: u16, reserved: u32,
@@ -145,7 +145,7 @@ impl Storage {
         })
     }
 
-    /// With its size.
+    /// The address as a `sockaddr`, and the size of that.
     pub(super) fn of(address: Option<Address>) -> (Self, u16) {
         let store = |bytes: &[u8]| {
             (

@@ -3,20 +3,19 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_int;
 use std::io;
-use std::mem::MaybeUninit;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::event::epoll;
 use rustix::net::{RecvFlags, SendFlags};
 
 use super::abi::EventReply;
-use super::descriptors::CHANNELS;
 use crate::cm::{Event, EventKind};
 use crate::error::{Error, Result};
+use crate::node::{self, Descriptors};
+
+pub(super) static CHANNELS: Descriptors = Descriptors::new();
 
 /// The channel that a command was written to.
 #[derive(Clone, Copy)]
@@ -81,20 +80,13 @@ impl Channels {
         }
     }
 
-    /// The thread waits on this, so whoever else wants to hear of closed sockets adds them to it.
+    /// A copy of the epoll descriptor, for `umad`: the service's thread waits on this one alone.
     pub(crate) fn share_closings(&self) -> io::Result<OwnedFd> {
         self.closings.try_clone()
     }
 
     pub(super) fn open(&mut self, flags: c_int) -> Result<OwnedFd> {
-        let (theirs, bell) = UnixStream::pair()?;
-        theirs.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
-        if flags & libc::O_CLOEXEC == 0 {
-            fcntl_setfd(&theirs, FdFlags::empty()).map_err(io::Error::from)?;
-        }
-        let inode = CHANNELS.remember(theirs.as_fd())?;
-        let token = EventData::new_u64(inode.into());
-        epoll::add(&self.closings, &bell, token, EventFlags::RDHUP).map_err(io::Error::from)?;
+        let (theirs, bell, inode) = CHANNELS.open(flags, &self.closings)?;
         self.all.insert(
             inode,
             Channel {
@@ -102,18 +94,13 @@ impl Channels {
                 waiting: VecDeque::new(),
             },
         );
-        Ok(theirs.into())
+        Ok(theirs)
     }
 
     /// Forgets some of the channels that have been closed, and gives the ids that they held.
     pub(super) fn take_closed(&mut self) -> Vec<u32> {
-        let mut space = [const { MaybeUninit::uninit() }; 16];
-        let Ok((closed, _)) = epoll::wait(&self.closings, &mut space, Some(&Timespec::default()))
-        else {
-            return Vec::new();
-        };
         let mut orphans = Vec::new();
-        for inode in closed.iter().map(|event| event.data.u64() as u32) {
+        for inode in node::closed(&self.closings) {
             if let Some(channel) = self.all.remove(&inode) {
                 // Closing is not enough while a forked child holds a copy.
                 _ = epoll::delete(&self.closings, &channel.bell);
@@ -260,7 +247,7 @@ impl Channels {
 
     fn queue(&mut self, inode: u32, event: Waiting) {
         if let Some(channel) = self.all.get_mut(&inode) {
-            // A byte for each, since `EPOLLET` reports only arrivals.
+            // A byte for every event, since `EPOLLET` wakes a program only when a byte arrives.
             _ = rustix::net::send(
                 &channel.bell,
                 &[0],

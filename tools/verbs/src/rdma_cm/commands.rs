@@ -27,12 +27,13 @@ impl From<Refusal> for Error {
     }
 }
 
-/// The right to follow a command's addresses, and the room that it has for its reply.
-pub(super) struct Response {
+/// Reads and writes the program's memory at the addresses in a command. Making one is the unsafe step.
+pub(super) struct ProgramMemory {
+    /// The most bytes that the reply may take.
     room: usize,
 }
 
-impl Response {
+impl ProgramMemory {
     /// # Safety
     /// The command's `response` must have this much room, and an option's value must be readable.
     pub(super) unsafe fn new(room: u16) -> Self {
@@ -73,7 +74,7 @@ impl Service {
         channel: Opened<'_>,
         command: u32,
         body: &[u8],
-        response: &Response,
+        response: &ProgramMemory,
     ) -> Result<Outcome> {
         if matches!(
             command,
@@ -90,7 +91,7 @@ impl Service {
             command::BIND => self.bind(channel, &read(body)?),
             command::RESOLVE_ADDR => self.resolve_address(channel, &read(body)?),
             command::RESOLVE_ROUTE | command::LISTEN | command::NOTIFY => {
-                self.run_short(channel, command, read(body)?)
+                self.run_with_value(channel, command, read(body)?)
             }
             command::QUERY => self.query(channel, &read(body)?, response),
             command::INIT_QP_ATTR => self.init_qp_attr(channel, &read(body)?, response),
@@ -114,7 +115,7 @@ impl Service {
         &mut self,
         channel: Opened<'_>,
         address: u64,
-        response: &Response,
+        response: &ProgramMemory,
     ) -> Result<Outcome> {
         let Some(event) = self.channels.take(channel) else {
             return Ok(Outcome::NoEventYet);
@@ -144,7 +145,7 @@ impl Service {
         &mut self,
         channel: Opened<'_>,
         create: &abi::CreateId,
-        response: &Response,
+        response: &ProgramMemory,
     ) -> Result<()> {
         let transport = match create.qp_type.into() {
             IBV_QPT_RC => Some(Transport::Rc),
@@ -160,8 +161,8 @@ impl Service {
     fn destroy_id(
         &mut self,
         channel: Opened<'_>,
-        destroy: &abi::Ask,
-        response: &Response,
+        destroy: &abi::IdAndValueWithReply,
+        response: &ProgramMemory,
     ) -> Result<()> {
         let id = self.channels.id(channel, destroy.id)?;
         let (reported, unseen_children) = self.channels.remove_id(channel, id);
@@ -174,8 +175,8 @@ impl Service {
     fn migrate_id(
         &mut self,
         channel: Opened<'_>,
-        migrate: &abi::Ask,
-        response: &Response,
+        migrate: &abi::IdAndValueWithReply,
+        response: &ProgramMemory,
     ) -> Result<()> {
         let from = Opened::find(migrate.value.cast_signed())?;
         let id = self.channels.id(from, migrate.id)?;
@@ -207,11 +208,11 @@ impl Service {
             .resolve_address(&mut self.link, id, addresses, patience)?)
     }
 
-    fn run_short(
+    fn run_with_value(
         &mut self,
         channel: Opened<'_>,
         command: u32,
-        abi::IdAnd { id, value }: abi::IdAnd,
+        abi::IdAndValue { id, value }: abi::IdAndValue,
     ) -> Result<()> {
         let (id, link) = (self.channels.id(channel, id)?, &mut self.link);
         Ok(match (command, value) {
@@ -228,7 +229,12 @@ impl Service {
         }?)
     }
 
-    fn query(&mut self, channel: Opened<'_>, query: &abi::Ask, response: &Response) -> Result<()> {
+    fn query(
+        &mut self,
+        channel: Opened<'_>,
+        query: &abi::IdAndValueWithReply,
+        response: &ProgramMemory,
+    ) -> Result<()> {
         const ADDRESSES: u32 = 0;
         const PATH: u32 = 1;
         const GIDS: u32 = 2;
@@ -261,8 +267,8 @@ impl Service {
     fn init_qp_attr(
         &mut self,
         channel: Opened<'_>,
-        ask: &abi::Ask,
-        response: &Response,
+        ask: &abi::IdAndValueWithReply,
+        response: &ProgramMemory,
     ) -> Result<()> {
         let known = self
             .manager
@@ -274,7 +280,7 @@ impl Service {
         &mut self,
         channel: Opened<'_>,
         option: &abi::SetOption,
-        response: &Response,
+        response: &ProgramMemory,
     ) -> Result<()> {
         const ID: u32 = 0;
         const IB: u32 = 1;
@@ -340,7 +346,12 @@ impl Service {
             .disconnect(&mut self.link, self.channels.id(channel, id)?)?)
     }
 
-    fn join(&mut self, channel: Opened<'_>, join: &abi::Join, response: &Response) -> Result<()> {
+    fn join(
+        &mut self,
+        channel: Opened<'_>,
+        join: &abi::Join,
+        response: &ProgramMemory,
+    ) -> Result<()> {
         const SEND_ONLY: u16 = 1;
         require(join.flags <= SEND_ONLY, "there is no such way to join")?;
         let (id, group) = (
@@ -354,7 +365,12 @@ impl Service {
         response.write(join.response, &membership)
     }
 
-    fn leave(&mut self, channel: Opened<'_>, leave: &abi::Ask, response: &Response) -> Result<()> {
+    fn leave(
+        &mut self,
+        channel: Opened<'_>,
+        leave: &abi::IdAndValueWithReply,
+        response: &ProgramMemory,
+    ) -> Result<()> {
         let reported = self.channels.remove_membership(channel, leave.id)?;
         self.manager.leave(&mut self.link, leave.id);
         response.write(leave.response, &reported)

@@ -1,42 +1,20 @@
 //! Where the intercepted `open` and `write` arrive.
 
-use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+use std::ffi::c_int;
 use std::os::fd::OwnedFd;
 
 use super::abi::{Header, read};
-use super::channels::Opened;
-use super::commands::{Outcome, Response};
+use super::channels::{CHANNELS, Opened};
+use super::commands::{Outcome, ProgramMemory};
 use super::service;
 use crate::adapter::Adapter;
-use crate::error::{Error, Result, or_minus_one, require};
+use crate::error::{Result, or_minus_one, require};
+use crate::node;
+use crate::signals::SignalsBlocked;
 
-// Programs stop a waiting thread with `pthread_cancel`, which unwinds out of this call.
-unsafe extern "C-unwind" {
-    fn recv(socket: c_int, buffer: *mut c_void, length: usize, flags: c_int) -> isize;
-}
-
-/// On Linux a command is one system call, so programs disconnect from signal handlers. While this
-/// lives, no handler can run and find our lock held.
-pub(crate) struct SignalsBlocked(libc::sigset_t);
-
-impl SignalsBlocked {
-    pub(crate) fn new() -> Self {
-        let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
-        // SAFETY: `sigfillset` initialises the one set, and `pthread_sigmask` the other.
-        unsafe {
-            libc::sigfillset(all.as_mut_ptr());
-            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
-            Self(before.assume_init())
-        }
-    }
-}
-
-impl Drop for SignalsBlocked {
-    fn drop(&mut self) {
-        // SAFETY: the set is initialised.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, std::ptr::null_mut()) };
-    }
+#[inline]
+pub(crate) fn is_channel(descriptor: c_int) -> bool {
+    CHANNELS.inode(descriptor).is_some()
 }
 
 pub(crate) fn open(flags: c_int) -> Result<OwnedFd> {
@@ -62,21 +40,10 @@ pub(crate) unsafe fn command(descriptor: c_int, bytes: &[u8]) -> isize {
             done if done == Outcome::Done as c_int => return bytes.len() as isize,
             _ => {}
         }
-        if !await_bell(descriptor, "RDMA CM") {
+        if !node::await_readable(descriptor, "RDMA CM") {
             return -1;
         }
     }
-}
-
-/// Waits until an open node is readable, or sets `errno`. No caller may hold anything that has a destructor.
-pub(crate) fn await_bell(descriptor: c_int, name: &str) -> bool {
-    let mut byte = 0_u8;
-    // SAFETY: the buffer holds one byte.
-    let length = unsafe { recv(descriptor, (&raw mut byte).cast(), 1, libc::MSG_PEEK) };
-    if length == 0 {
-        or_minus_one(name, || Err(Error::new(libc::EIO, "the subnet has gone")));
-    }
-    length > 0
 }
 
 /// # Safety
@@ -91,7 +58,7 @@ unsafe fn run(descriptor: c_int, bytes: &[u8]) -> Result<Outcome> {
     )?;
     let channel = Opened::find(descriptor)?;
     // SAFETY: as the caller promises.
-    let response = unsafe { Response::new(header.size_out) };
+    let response = unsafe { ProgramMemory::new(header.size_out) };
     service::with(Adapter::get()?, |service| {
         service.channels.require_own(channel)?;
         service.run(channel, header.command, body, &response)

@@ -21,9 +21,9 @@ const MULTICAST_QP: u32 = 0xff_ffff;
 
 pub(crate) struct Link {
     adapter: &'static Adapter,
-    /// For each port, with what it last said of itself.
+    /// Each port's QP1, with the result of the port's latest query.
     qp1s: Vec<(DatagramQueue, Port)>,
-    /// With its Q_Key.
+    /// The IPoIB queue pair and its Q_Key.
     ipoib: Option<(DatagramQueue, u32)>,
     /// The GID of an Ethernet port.
     address: Option<Gid>,
@@ -73,7 +73,7 @@ impl Link {
                 let from = Route {
                     port: port as u8,
                     lid: completion.source_lid,
-                    gid: (self.address).map(|own| ethernet::way_back(&header, own).destination),
+                    gid: (self.address).map(|own| ethernet::reply_route(&header, own).destination),
                     qp: completion.source_qp,
                     pkey_index: completion.pkey_index,
                 };
@@ -99,7 +99,7 @@ impl Link {
         found.ok_or(Refusal(libc::EINVAL, "there is no such port"))
     }
 
-    /// For a request whose only failure is that the server has gone, which the adapter reports.
+    /// Ignores a failure: it can only mean that the server has gone, which the event thread reports.
     fn tell_directory(&self, request: &Request) {
         _ = self.adapter.client().ask_directory::<()>(request);
     }
@@ -187,7 +187,7 @@ impl Host for Link {
         self.tell_directory(&Request::Bequeath { id, farewell });
     }
 
-    /// The kernel knows: only an address of this machine can be bound. Nothing is sent.
+    /// Asks the kernel, which binds only this machine's addresses. Nothing is sent.
     fn is_local(&self, mut address: SocketAddr) -> bool {
         address.set_port(0);
         UdpSocket::bind(address).is_ok()

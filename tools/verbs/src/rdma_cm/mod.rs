@@ -2,20 +2,18 @@
 //!
 //! librdmacm opens the node for each event channel, and writes commands to it, as Linux's `ucma.c`
 //! defines them. Here a channel is a socket that is readable while it has events, and a `write` to it
-//! is intercepted. A thread gives the [connection manager](crate::cm) its datagrams and its time.
+//! is intercepted. A thread feeds datagrams to the [connection manager](crate::cm), and runs its timers.
 
 mod abi;
 mod channels;
 mod commands;
 mod datagrams;
-mod descriptors;
 mod entry;
 mod link;
 mod replies;
 mod service;
 
 pub(crate) use datagrams::{DatagramQueue, Incoming, Outgoing};
-pub(crate) use descriptors::{Descriptors, is_channel};
-pub(crate) use entry::{SignalsBlocked, await_bell, command, open};
+pub(crate) use entry::{command, is_channel, open};
 pub(crate) use link::Link;
-pub(crate) use service::{Slot, with as with_service};
+pub(crate) use service::{ServiceSlot, with as with_service};

@@ -11,15 +11,16 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, p
 
 use super::channels::Channels;
 use super::link::Link;
-use crate::adapter::{Adapter, spawn_without_signals};
+use crate::adapter::Adapter;
 use crate::cm::{Host, Manager};
 use crate::error::{Error, Result};
 use crate::lock;
+use crate::signals::spawn_without_signals;
 use crate::umad::Nodes;
 
-/// An adapter's place for its service, which starts when the program first opens a node.
+/// Holds an adapter's [`Service`], which starts when the program first opens a node.
 #[derive(Default)]
-pub(crate) struct Slot {
+pub(crate) struct ServiceSlot {
     service: Mutex<Option<Box<Service>>>,
     /// An eventfd that wakes the thread.
     alarm: OnceLock<OwnedFd>,
@@ -36,11 +37,11 @@ pub(crate) struct Service {
     asleep_until: Option<Duration>,
 }
 
-impl Slot {
+impl ServiceSlot {
     /// How many datagrams a port can take in a burst, such as a listener's requests.
     pub(crate) const QP1_RECEIVES: u32 = 511;
 
-    /// Takes each of the adapter's events.
+    /// Wakes the thread if the event is for one of its completion queues.
     pub(crate) fn notice(&self, event: Event) {
         if matches!(event, Event::Completion { cq } if lock(&self.watched).contains(&cq)) {
             self.wake();
@@ -85,7 +86,7 @@ fn ipoib_address() -> Result<Option<IpAddr>> {
     address.map_err(|_| Error::new(libc::ENODEV, "EHCA_IPOIB is not an IP address"))
 }
 
-/// The QP1s get their receives last, since that cannot be undone and tried again.
+/// Receives are posted on the QP1s last: that cannot be undone, so a failure after it could not be retried.
 fn start(adapter: &'static Adapter) -> Result<Box<Service>> {
     adapter.require_alive()?;
     let manager = Manager::new(ipoib_address()?);

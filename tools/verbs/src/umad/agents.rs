@@ -10,7 +10,7 @@ use super::mad::{self, COMMON_HEADER_SIZE, Mad, RESPONSE, RMPP_HEADER_END, SIZE}
 use super::rmpp::{self, LONGEST_MESSAGE, Receiver, Role, Sender};
 use crate::error::{Error, Result, require};
 
-/// These three are Linux's.
+// The first three limits are Linux's.
 const AGENTS_PER_NODE: u32 = 32;
 const ACKNOWLEDGE_TIME: Duration = Duration::from_secs(2);
 const ASSEMBLY_TIME: Duration = Duration::from_secs(40);
@@ -48,13 +48,13 @@ impl Agent {
 #[derive(Clone, Copy)]
 pub(super) struct Datagram {
     pub(super) port: u8,
-    pub(super) far: Header,
+    pub(super) peer: Header,
     pub(super) mad: Mad,
 }
 
 impl Datagram {
     fn is_of_exchange(&self, other: &Self) -> bool {
-        (self.port, self.far.lid) == (other.port, other.far.lid)
+        (self.port, self.peer.lid) == (other.port, other.peer.lid)
             && self.mad.is_same_transaction(&other.mad)
     }
 }
@@ -77,7 +77,7 @@ struct Send {
 
 impl Send {
     fn timeout(&self) -> Duration {
-        Duration::from_millis(self.first.far.timeout_ms.into())
+        Duration::from_millis(self.first.peer.timeout_ms.into())
     }
 
     fn transmit(&mut self, now: Duration, outbox: &mut Vec<Datagram>) {
@@ -193,10 +193,10 @@ impl Agents {
         &mut self,
         now: Duration,
         node: u32,
-        far: Header,
+        peer: Header,
         message: &[u8],
     ) -> Result<()> {
-        let ((number, agent), mut mad) = (self.find(node, far.agent)?, Mad::of(message));
+        let ((number, agent), mut mad) = (self.find(node, peer.agent)?, Mad::of(message));
         let is_long = agent.has_rmpp && rmpp::role(&mad) != Role::None;
         let longest = if is_long { LONGEST_MESSAGE } else { SIZE };
         require(
@@ -222,7 +222,7 @@ impl Agents {
         }
         let first = Datagram {
             port: agent.port,
-            far,
+            peer,
             mad,
         };
         require(
@@ -237,11 +237,11 @@ impl Agents {
             agent: number,
             first,
             segments,
-            retries: far.retries,
+            retries: peer.retries,
             deadline: now,
         };
         send.transmit(now, &mut self.outbox);
-        if is_long || (far.timeout_ms != 0 && !mad.is_response()) {
+        if is_long || (peer.timeout_ms != 0 && !mad.is_response()) {
             self.sends.push(send);
         }
         Ok(())
@@ -273,7 +273,7 @@ impl Agents {
         if let (Role::Acknowledgement | Role::End, Some(index)) =
             (&role, self.sends.iter().position(is_for))
         {
-            self.follow(
+            self.continue_segments(
                 now,
                 index,
                 (role == Role::Acknowledgement).then_some(&datagram.mad),
@@ -297,15 +297,15 @@ impl Agents {
         true
     }
 
-    /// Goes on with a long message, or ends it if there is no acknowledgement.
-    fn follow(&mut self, now: Duration, index: usize, acknowledgement: Option<&Mad>) {
+    /// Sends more of a segmented message after an acknowledgement. `None`, for a stop or an abort, ends it.
+    fn continue_segments(&mut self, now: Duration, index: usize, acknowledgement: Option<&Mad>) {
         let send = &mut self.sends[index];
-        let awaits_answer = send.first.far.timeout_ms != 0 && !send.first.mad.is_response();
+        let awaits_answer = send.first.peer.timeout_ms != 0 && !send.first.mad.is_response();
         let Some((segments, acknowledgement)) = send.segments.as_mut().zip(acknowledgement) else {
             return drop(self.sends.remove(index));
         };
         if segments.acknowledge(acknowledgement) {
-            send.retries = send.first.far.retries;
+            send.retries = send.first.peer.retries;
         }
         match segments.is_done() && !awaits_answer {
             true => drop(self.sends.remove(index)),
@@ -359,7 +359,7 @@ impl Agents {
         }
         let header = Header {
             agent: agent.id,
-            ..datagram.far
+            ..datagram.peer
         };
         self.inbox.push(Message {
             node: agent.node,
@@ -386,7 +386,7 @@ impl Agents {
                     node: self.all[&send.agent].node,
                     header: Header {
                         status: libc::ETIMEDOUT as u32,
-                        ..send.first.far
+                        ..send.first.peer
                     },
                     bytes: send.first.mad.as_bytes()[..COMMON_HEADER_SIZE].into(),
                 });

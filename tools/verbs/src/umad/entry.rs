@@ -10,7 +10,9 @@ use crate::adapter::Adapter;
 use crate::cm::Host;
 use crate::error::{Error, Result, or_minus_one};
 use crate::ethernet::is_ethernet;
-use crate::rdma_cm::{Link, SignalsBlocked, await_bell, with_service};
+use crate::node;
+use crate::rdma_cm::{Link, with_service};
+use crate::signals::SignalsBlocked;
 
 #[inline]
 pub(crate) fn is_node(descriptor: c_int) -> bool {
@@ -64,9 +66,9 @@ pub(crate) fn read(descriptor: c_int, into: &mut [MaybeUninit<u8>]) -> isize {
             let length = with_nodes(|nodes, _| nodes.read((inode(descriptor)?, borrowed), into))?;
             Ok(length.unwrap_or(0) as c_int)
         };
-        // No message is empty.
+        // No message is empty, so 0 means that none is waiting.
         match or_minus_one("umad", take) {
-            0 if await_bell(descriptor, "umad") => {}
+            0 if node::await_readable(descriptor, "umad") => {}
             0 => return -1,
             length => return length as isize,
         }

@@ -9,12 +9,12 @@ use ehca_driver::{Context, Features, Qp};
 use super::mad::Mad;
 use crate::error::{Error, Result};
 
-/// OpenSM answers a trap at once, unless it has had many of late. It then finds a port in its next sweep, of which
-/// it makes one in 10 seconds.
+/// OpenSM answers a new port's trap at once, unless it has had many traps lately. Then it finds the
+/// port in its next sweep, and it sweeps every 10 seconds.
 const PATIENCE: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Gives r4.
+/// Makes a hypercall on the adapter, and returns its first output, r4.
 fn call(driver: &Context, opcode: Opcode, r5: u64, r6: u64) -> Result<u64> {
     if !driver.features().contains(Features::SUBNET_MANAGEMENT) {
         return Err(Error::new(
@@ -72,8 +72,8 @@ pub(super) fn declare_manager(driver: &Context, port: u8, is_manager: bool) -> R
     .map(drop)
 }
 
-/// A machine's ports are active long before its programs start, but this adapter is as new as its process. So it
-/// gives an external manager, if one is running, the time to set them up.
+/// Waits for an external subnet manager, if one is running, to make the ports active. Programs expect
+/// active ports, but this adapter joined the subnet only a moment ago.
 pub(crate) fn await_manager(driver: &Context) -> Result<()> {
     let (block, start) = (driver.allocate_dma(size_of::<PortBlock>())?, Instant::now());
     for port in 1..=driver.ports() {

@@ -2,16 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_int;
-use std::io;
 use std::mem::{MaybeUninit, offset_of};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::event::epoll;
 use rustix::net::{RecvFlags, SendFlags};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -22,7 +19,8 @@ use super::ports::{self, Ports};
 use crate::adapter::Adapter;
 use crate::cm::Host;
 use crate::error::{Error, Result, require};
-use crate::rdma_cm::{Descriptors, Incoming, Link};
+use crate::node::{self, Descriptors};
+use crate::rdma_cm::{Incoming, Link};
 
 /// Past this, messages for a program that does not read are dropped.
 const MOST_WAITING: usize = 65536;
@@ -43,7 +41,7 @@ struct Node {
     /// The other end of the program's socket, which is readable while messages are waiting.
     bell: UnixStream,
     waiting: VecDeque<Message>,
-    /// The first agent settles it.
+    /// Whether headers have `pkey_index`. The first registration or `ENABLE_PKEY` fixes it.
     header_size: Option<usize>,
 }
 
@@ -52,7 +50,8 @@ pub(crate) struct Nodes {
     all: BTreeMap<u32, Node>,
     agents: Agents,
     ports: Ports,
-    /// An epoll descriptor that reports the nodes which the program has closed, among other things.
+    /// An epoll descriptor that reports the nodes which the program has closed. It reports RDMA CM's
+    /// channels too.
     closings: OwnedFd,
 }
 
@@ -80,15 +79,7 @@ impl Nodes {
                 "the port has a subnet manager already",
             ));
         }
-        let (theirs, bell) = UnixStream::pair()?;
-        theirs.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
-        if flags & libc::O_CLOEXEC == 0 {
-            fcntl_setfd(&theirs, FdFlags::empty()).map_err(io::Error::from)?;
-        }
-        let theirs = OwnedFd::from(theirs);
-        let inode = DESCRIPTORS.remember(theirs.as_fd())?;
-        let token = EventData::new_u64(inode.into());
-        epoll::add(&self.closings, &bell, token, EventFlags::RDHUP).map_err(io::Error::from)?;
+        let (theirs, bell, inode) = DESCRIPTORS.open(flags, &self.closings)?;
         let node = Node {
             kind,
             port,
@@ -104,12 +95,7 @@ impl Nodes {
     }
 
     fn forget_closed(&mut self) -> Result<()> {
-        let mut space = [const { MaybeUninit::uninit() }; 16];
-        let Ok((closed, _)) = epoll::wait(&self.closings, &mut space, Some(&Timespec::default()))
-        else {
-            return Ok(());
-        };
-        for inode in closed.iter().map(|event| event.data.u64() as u32) {
+        for inode in node::closed(&self.closings) {
             if let Some(node) = self.all.remove(&inode) {
                 // Closing is not enough while a forked child holds a copy.
                 _ = epoll::delete(&self.closings, &node.bell);

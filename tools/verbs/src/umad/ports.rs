@@ -30,7 +30,7 @@ pub(super) struct Ports {
 /// A datagram that has arrived, unless it has the wrong size.
 pub(super) fn arrival(port: u8, incoming: &Incoming) -> Option<Datagram> {
     let (completion, grh) = (&incoming.completion, &incoming.header);
-    let mut far = Header {
+    let mut peer = Header {
         qp: completion.source_qp.into(),
         qkey: if completion.source_qp == 0 {
             0
@@ -45,12 +45,12 @@ pub(super) fn arrival(port: u8, incoming: &Incoming) -> Option<Datagram> {
     };
     if completion.flags.contains(CompletionFlags::GRH) {
         let flow = u32::from_be_bytes([grh[0], grh[1], grh[2], grh[3]]);
-        (far.has_grh, far.hop_limit, far.traffic_class) = (1, 0xff, (flow >> 20) as u8);
-        far.flow_label.set(flow & 0xf_ffff);
-        far.gid.copy_from_slice(&grh[8..24]);
+        (peer.has_grh, peer.hop_limit, peer.traffic_class) = (1, 0xff, (flow >> 20) as u8);
+        peer.flow_label.set(flow & 0xf_ffff);
+        peer.gid.copy_from_slice(&grh[8..24]);
     }
     let mad = Mad::read_from_bytes(&incoming.bytes).ok()?;
-    Some(Datagram { port, far, mad })
+    Some(Datagram { port, peer, mad })
 }
 
 impl Ports {
@@ -96,21 +96,25 @@ impl Ports {
 
     /// Gives what comes back at once, which only a datagram for the port itself does.
     pub(super) fn send(&mut self, link: &mut Link, datagram: Datagram) -> Result<Option<Datagram>> {
-        let Datagram { port, far, mut mad } = datagram;
+        let Datagram {
+            port,
+            peer,
+            mut mad,
+        } = datagram;
         if mad.is_local() {
             let verdict = firmware::process(&self.adapter.driver, port, &mut mad)?;
             mad.arrive();
-            let far = Header {
+            let peer = Header {
                 lid: PERMISSIVE_LID.into(),
                 ..Header::default()
             };
-            return Ok((verdict != MadVerdict::DROPPED).then_some(Datagram { port, far, mad }));
+            return Ok((verdict != MadVerdict::DROPPED).then_some(Datagram { port, peer, mad }));
         }
         let outgoing = Outgoing {
-            address: self.address(port, &far)?,
-            qp: far.qp.get(),
-            qkey: far.qkey.get(),
-            pkey_index: far.pkey_index,
+            address: self.address(port, &peer)?,
+            qp: peer.qp.get(),
+            qkey: peer.qkey.get(),
+            pkey_index: peer.pkey_index,
             bytes: mad.as_bytes().into(),
         };
         match self
@@ -124,14 +128,14 @@ impl Ports {
         Ok(None)
     }
 
-    fn address(&mut self, port: u8, far: &Header) -> Result<Address> {
-        let key = (far.lid.get(), far.service_level);
-        let grh = (far.has_grh != 0).then_some(GlobalRoute {
-            destination: far.gid,
-            source_index: far.gid_index,
-            traffic_class: far.traffic_class,
-            flow_label: far.flow_label.get(),
-            hop_limit: far.hop_limit,
+    fn address(&mut self, port: u8, peer: &Header) -> Result<Address> {
+        let key = (peer.lid.get(), peer.service_level);
+        let grh = (peer.has_grh != 0).then_some(GlobalRoute {
+            destination: peer.gid,
+            source_index: peer.gid_index,
+            traffic_class: peer.traffic_class,
+            flow_label: peer.flow_label.get(),
+            hop_limit: peer.hop_limit,
         });
         if let (None, Some(&address)) = (grh, self.addresses.get(&key)) {
             return Ok(address);

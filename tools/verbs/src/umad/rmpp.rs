@@ -30,7 +30,7 @@ pub(super) fn role(datagram: &Mad) -> Role {
         _ if mad::data_offset(datagram.class).is_none() || datagram.rmpp_flags[0] & ACTIVE == 0 => {
             Role::None
         }
-        // A program leaves the kind to us.
+        // A program that sends a whole message leaves the kind as 0.
         0 | DATA => Role::Data,
         ACKNOWLEDGE => Role::Acknowledgement,
         _ => Role::End,

@@ -13,7 +13,7 @@ const SECOND_GID: &str = "gids/1";
 /// Where the values come from.
 pub trait Adapter {
     /// The result of `H_QUERY_HCA`.
-    fn describe(&self) -> io::Result<&HcaBlock>;
+    fn describe(&self) -> &HcaBlock;
     /// The result of `H_QUERY_PORT`.
     fn port(&self, port: u8) -> io::Result<Box<PortBlock>>;
     /// The data of an attribute of a port's performance agent.
@@ -67,7 +67,7 @@ enum Source {
     Counter(u8, &'static Counter),
 }
 
-/// All of them.
+/// Every live attribute, of either kind of adapter.
 pub fn live_attributes() -> impl Iterator<Item = LiveAttribute> {
     let of_port = |port| {
         let named = OF_PORT.map(|(name, format)| Source::Port(port, name, format));
@@ -122,7 +122,7 @@ impl LiveAttribute {
     /// Its line of text.
     pub fn read(&self, adapter: &impl Adapter) -> io::Result<String> {
         let text = match self.0 {
-            Source::Device(_, format) => format(adapter.describe()?),
+            Source::Device(_, format) => format(adapter.describe()),
             Source::Port(port, _, format) => format(&*adapter.port(port)?),
             Source::Counter(port, &(_, attribute, offset, size)) => {
                 let data = adapter.counters(port, attribute)?;

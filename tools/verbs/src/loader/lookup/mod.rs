@@ -56,7 +56,8 @@ macro_rules! stand_in {
 
 stand_in!(dlsym: 0, dlvsym: 1);
 
-/// The sanitizers call this before anything is initialised, so for other names it calls no library.
+/// The sanitizers call this before anything is initialised, so it calls no library function
+/// unless the name is a verb's.
 unsafe extern "C" fn decide(
     handle: *mut c_void,
     name: *const c_char,
