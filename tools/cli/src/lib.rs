@@ -7,6 +7,8 @@
 
 mod arguments;
 mod commands;
+mod interrupts;
+mod limits;
 mod output;
 mod print;
 mod session;
@@ -35,7 +37,7 @@ pub fn main() -> ExitCode {
     let mut logger =
         env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"));
     if let commands::Command::Exec(_) = command {
-        // These address a driver's author. The verbs library explains in an application's terms.
+        // Mistake reports are for a driver's author. The verbs library gives its own explanations.
         logger.filter_module("ehca_device::mistake", log::LevelFilter::Off);
     }
     logger.init();

@@ -1,15 +1,16 @@
 //! The files of `--pcap` and `--record`.
 
 use std::fs::{File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use ehca_device::Subnet;
 
 /// Opens both files, private to the user since they hold guests' data. Neither is emptied unless
 /// both can be written.
-pub(crate) fn open(paths: [Option<&Path>; 2]) -> anyhow::Result<[Option<impl Write + use<>>; 2]> {
+pub(crate) fn open(paths: [Option<&Path>; 2]) -> anyhow::Result<[Option<File>; 2]> {
     let open = |path: &Path| {
         let file = File::options()
             .write(true)
@@ -44,4 +45,18 @@ pub(crate) fn open(paths: [Option<&Path>; 2]) -> anyhow::Result<[Option<impl Wri
     }
     regular.iter().try_for_each(|file| file.set_len(0))?;
     Ok(files)
+}
+
+/// Ends the capture and the recording, whose `paths` are in that order. Prints any failure, and says
+/// whether both files are whole.
+pub(crate) fn finish(subnet: &Subnet, paths: [Option<PathBuf>; 2]) -> bool {
+    let ends = [subnet.end_capture(), subnet.end_recording()];
+    let mut are_whole = true;
+    for (path, end) in paths.into_iter().zip(ends) {
+        if let (Some(path), Err(error)) = (path, end) {
+            eprintln!("ehca: {path:?} is incomplete: {error}");
+            are_whole = false;
+        }
+    }
+    are_whole
 }

@@ -1,16 +1,14 @@
-//! The script sessions of `ehca run`, `shell` and `replay`: where their adapters are, and how they end.
+//! The script sessions of `ehca run`, `shell` and `replay`: where their adapters are, and their exit status.
 
 use std::cell::RefCell;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Context;
 use ehca_device::{Conformance, Subnet};
 use ehca_script::{Error, ErrorKind, Session};
 
-use crate::{output, signals};
+use crate::{limits, output};
 
 // With neither --dir nor --pci, the adapters are in this process.
 #[derive(clap::Args)]
@@ -18,14 +16,14 @@ pub(crate) struct Target {
     /// Use the subnet of a running `ehca serve`
     #[arg(long, group = "elsewhere")]
     dir: Option<PathBuf>,
-    /// Inside a guest, use its PCI functions: these, or every eHCA that no kernel driver has
+    /// Inside a guest, use the PCI functions at these addresses [default: every eHCA with no kernel driver bound]
     #[arg(long, group = "elsewhere", value_name = "ADDRESS", num_args = 0..=1, require_equals = true,
         value_delimiter = ',')]
     pci: Option<Vec<String>>,
     /// Fail at the first driver mistake
     #[arg(long, conflicts_with = "elsewhere")]
     strict: bool,
-    /// --strict, and also fail at what hardware punishes only sometimes. At the end, print what was used
+    /// Like --strict, with checks for mistakes that hardware often tolerates. At the end, list the features that were used
     #[arg(long, conflicts_with = "elsewhere")]
     conformance: bool,
     /// Print everything that the adapters do
@@ -50,7 +48,7 @@ impl Target {
     ) -> anyhow::Result<T> {
         let subnet = Subnet::new();
         let mut session = self.open(&subnet)?;
-        signals::survive_file_size_limit();
+        limits::survive_file_size_limit();
         let [pcap, record] = output::open([self.pcap.as_deref(), self.record.as_deref()])?;
         pcap.into_iter().for_each(|file| subnet.capture(file));
         record.map(|file| subnet.record(file)).transpose()?;
@@ -58,7 +56,7 @@ impl Target {
             session.run("--trace", "trace()", &mut io::sink())?;
         }
         let outcome = work(&mut session)?;
-        // Before the adapters go, since a script's end is no unload.
+        // Taken while the adapters exist: dropping them would count as a driver that unloads and leaks.
         self.report.borrow_mut().merge(&subnet.conformance());
         // While the adapters are still there, so that a replay ends with them to look at.
         let ends = [
@@ -96,47 +94,6 @@ impl Target {
         script
             .canonicalize()
             .is_ok_and(|script| files.any(|file| file == script))
-    }
-}
-
-/// Makes SIGINT and SIGTERM fail the running script, so that its adapters are stopped in good order.
-/// One that no script heeds, as while input is awaited, ends the process.
-#[derive(Clone, Default)]
-pub(crate) struct Interrupts {
-    /// The flag of the session that is running.
-    flag: Arc<Mutex<Arc<AtomicBool>>>,
-    has_come: Arc<AtomicBool>,
-}
-
-impl Interrupts {
-    /// Call it before any thread starts.
-    pub(crate) fn watch() -> io::Result<Self> {
-        let (requests, interrupts) = (signals::stop_requests()?, Self::default());
-        let watcher = interrupts.clone();
-        std::thread::spawn(move || {
-            while rustix::io::retry_on_intr(|| rustix::io::read(&requests, &mut [0; 128])).is_ok() {
-                let flag = watcher.flag().clone();
-                watcher.has_come.store(true, Ordering::Relaxed);
-                flag.store(true, Ordering::Relaxed);
-                std::thread::sleep(std::time::Duration::from_secs(2));
-                if flag.load(Ordering::Relaxed) {
-                    std::process::exit(1);
-                }
-            }
-        });
-        Ok(interrupts)
-    }
-
-    fn flag(&self) -> MutexGuard<'_, Arc<AtomicBool>> {
-        self.flag.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn aim_at(&self, session: &Session) {
-        *self.flag() = session.interrupt_flag();
-    }
-
-    pub(crate) fn has_come(&self) -> bool {
-        self.has_come.load(Ordering::Relaxed)
     }
 }
 

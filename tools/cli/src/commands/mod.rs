@@ -17,6 +17,7 @@ mod serve;
 mod shell;
 mod status;
 mod trace;
+mod trial;
 mod wave;
 
 use std::process::ExitCode;

@@ -4,16 +4,16 @@ use std::env;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, bail, ensure};
 use ehca_device::Subnet;
 use ehca_device::vfio_user::{Server, adapter_socket};
-use rustix::process::{Signal, set_parent_process_death_signal};
 
-/// The small firmware saves seconds at each boot. The capabilities are those that TCG lacks.
+use crate::signals::end_with_parent;
+
+/// `x-vof` is a small firmware that saves seconds at each boot. The `cap-` options turn off what TCG lacks.
 const MACHINE: &str = "pseries,memory-backend=ram,ic-mode=xics,x-vof=on,\
     cap-cfpc=broken,cap-sbbc=broken,cap-ibs=broken,cap-ccf-assist=off";
 const MEMORY_STEP_MIB: u32 = 256;
@@ -183,9 +183,7 @@ fn qemu_command(qemu: &Path, args: &Args, dir: &Path) -> anyhow::Result<Command>
 fn boot(qemu: &Path, args: &Args, dir: &Path) -> anyhow::Result<ExitCode> {
     let mut command = qemu_command(qemu, args, dir)?;
     log::info!("running {command:?}");
-    // SAFETY: the closure makes one system call and does not allocate, which is allowed after fork.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
-    let status = command
+    let status = end_with_parent(&mut command)
         .status()
         .with_context(|| format!("cannot run {}", qemu.display()))?;
     ensure!(status.success(), "QEMU failed ({status})");

@@ -9,10 +9,11 @@ use rustyline::error::ReadlineError;
 use rustyline::history::DefaultHistory;
 use rustyline::{CompletionType, Config, Editor};
 
+use crate::interrupts::Interrupts;
 use crate::print::print;
-use crate::session::{Interrupts, Target, exit_status};
+use crate::session::{Target, exit_status};
 
-/// Type the poke language at adapters, with history, completion and help
+/// Drive adapters interactively in the poke language, with history, completion and help
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  ehca shell\n  ehca shell --dir /tmp/ehca\n  \
@@ -25,20 +26,20 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let interrupts = Interrupts::watch()?;
-    let work = |session: &mut Session| converse(session, &interrupts, &mut |_, _| None);
+    let work = |session: &mut Session| read_and_run(session, &interrupts, &mut |_, _| None);
     Ok(args.target.with_session(work)?.into())
 }
 
-/// Is shown each statement's words first, and gives an exit status if they were a command of its own.
+/// Extra commands. It sees each statement's words first, and returns an exit status if it has handled them.
 pub(super) type Commands<'a> = &'a mut dyn FnMut(&mut Session, &[&str]) -> Option<u8>;
 
 /// Reads statements until the input ends. From a pipe it gives the worst exit status of any.
-pub(super) fn converse(
+pub(super) fn read_and_run(
     session: &mut Session,
     interrupts: &Interrupts,
     commands: Commands<'_>,
 ) -> anyhow::Result<u8> {
-    interrupts.aim_at(session);
+    interrupts.direct_to(session);
     let mut terminal = io::stdin().is_terminal().then(Terminal::open).transpose()?;
     let (mut input, mut lines, mut worst) = (Vec::new(), 0, 0);
     let mut lines_before = 0;
@@ -54,7 +55,8 @@ pub(super) fn converse(
             Line::End => {}
         }
         lines += 1;
-        // This spares a long loop from being read again at each of its lines.
+        // A line that closes nothing cannot finish the statement, which saves parsing a long loop again
+        // at each of its lines.
         let stays_inside = is_inside && matches!(&line, Line::Text(text) if closes_nothing(text));
         if stays_inside && input.len() <= MAX_SCRIPT {
             continue;
@@ -88,7 +90,7 @@ pub(super) fn converse(
             ),
         };
         worst = worst.max(status);
-        // The rest of a line that is too long is no statement.
+        // After input that was cut for its length, the remainder must not be run as a statement.
         if is_last || input.len() > MAX_SCRIPT {
             break;
         }

@@ -1,4 +1,5 @@
-//! The device's instructions for each small send, as callgrind counts them. Unlike a time, it repeats.
+//! The device's instructions for each small send, as callgrind counts them. Unlike a time, the
+//! count is the same in every run.
 
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -6,22 +7,22 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::rig::Rig;
-use super::rows::Contest;
+use super::rows::Comparison;
 use super::workloads::Messages;
 
 const PROGRAM: &str = "valgrind";
 
 /// It runs this program again under callgrind, and counts only within the subnet's steps.
-pub(super) fn of_a_send() -> Result<Contest> {
+pub(super) fn of_a_send() -> Result<Comparison> {
     if Command::new(PROGRAM).arg("--version").output().is_err() {
         let note = Some("not counted: install valgrind");
-        return Ok(Contest {
+        return Ok(Comparison {
             note,
-            ..Contest::alone(|_| Ok(f64::NAN))
+            ..Comparison::alone(|_| Ok(f64::NAN))
         });
     }
     let mut counted = None;
-    Ok(Contest::alone(move |length| {
+    Ok(Comparison::alone(move |length| {
         Ok(*counted.insert(counted.map_or_else(|| count(length), Ok)?))
     }))
 }

@@ -37,13 +37,13 @@ pub(crate) struct Args {
     /// Measure bandwidth against message size instead
     #[arg(long)]
     sweep: bool,
-    /// Measure tenfold growth, stalls and the idle server instead
+    /// Measure instead the cost of ten times as many objects, stalls behind a long transfer, and the idle server's CPU use
     #[arg(long, conflicts_with = "sweep")]
     scaling: bool,
     /// Exit with 1 if a ratio misses its target
     #[arg(long)]
     check: bool,
-    /// The length of one sample
+    /// The length of one sample, in milliseconds
     #[arg(long, default_value_t = 80, value_parser = clap::value_parser!(u64).range(1..=10_000))]
     sample_ms: u64,
     /// Print a JSON list of {name, value, unit, baseline, ratio}
@@ -69,7 +69,7 @@ struct Row {
 
 impl Row {
     fn misses_target(&self) -> bool {
-        // The target of a row that is measured beside nothing is for its value.
+        // A row with no baseline has a target for its value, not for a ratio.
         let figure = self.ratio.or(self.against.is_empty().then_some(self.value));
         (self.target.zip(figure))
             .is_some_and(|(target, figure)| !figure.is_nan() && !target.admits(figure))
@@ -162,13 +162,13 @@ fn choose<'a>(known: &'a [Benchmark], names: &[String]) -> Result<Vec<&'a Benchm
 }
 
 fn measure(benchmark: &Benchmark, length: Duration) -> Result<Row> {
-    let mut contest = (benchmark.prepare)()?;
+    let mut comparison = (benchmark.prepare)()?;
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     // Faults pages in and grows queues.
-    (contest.ours)(length)?;
+    (comparison.ours)(length)?;
     for _ in 0..SAMPLES {
-        ours.push((contest.ours)(length)?);
-        if let Some(baseline) = &mut contest.baseline {
+        ours.push((comparison.ours)(length)?);
+        if let Some(baseline) = &mut comparison.baseline {
             theirs.push(baseline(length)?);
         }
     }
@@ -182,7 +182,7 @@ fn measure(benchmark: &Benchmark, length: Duration) -> Result<Row> {
         ratio: baseline.map(|baseline| value / baseline),
         against: benchmark.against,
         target: benchmark.target,
-        note: contest.note,
+        note: comparison.note,
     })
 }
 

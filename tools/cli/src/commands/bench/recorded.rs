@@ -10,7 +10,7 @@ use ehca_device::Subnet;
 use ehca_driver::{Bench, Work};
 
 use super::rig::Rig;
-use super::rows::Contest;
+use super::rows::Comparison;
 use super::workloads::{Bulk, Verb, time};
 
 const SIZE: usize = 1 << 20;
@@ -39,13 +39,13 @@ impl Write for Sink {
     }
 }
 
-pub(super) fn beside_unrecorded() -> Result<Contest> {
+pub(super) fn beside_unrecorded() -> Result<Comparison> {
     let (subnet, sink) = (Subnet::new(), Sink::default());
     subnet.record(sink.clone())?;
     let rig = Rig::on(subnet)?;
     let sides = rig.pair(&Bench::builder().buffer_size(SIZE))?;
     let (mut random, mut data) = (fastrand::Rng::with_seed(1), vec![0; SIZE]);
-    let ours = Contest::alone(move |length| {
+    let ours = Comparison::alone(move |length| {
         let (a, b) = &sides;
         random.fill(&mut data);
         a.buffer.write(0, &data);

@@ -1,4 +1,5 @@
-//! The floor under a host program's latency: a word that a third process passes on, on two CPUs.
+//! The baseline for a host program's latency. Two processes exchange a word of shared memory through a
+//! third, as two programs do through the server, with two CPUs for all three.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -67,20 +68,20 @@ pub(super) fn one_way_microseconds(length: Duration) -> Result<f64> {
 }
 
 fn measure(words: &Words, length: Duration) -> Result<f64> {
-    const TRIPS_A_LOOK: u32 = 64;
+    const TRIPS_PER_CLOCK_READING: u32 = 64;
     let _children = [Copier::fork(words, &[0, 2])?, Copier::fork(words, &[1])?];
     let mut value = 0;
     let mut run = |length| {
         let (start, mut trips) = (Instant::now(), 0);
         while start.elapsed() < length {
-            for _ in 0..TRIPS_A_LOOK {
+            for _ in 0..TRIPS_PER_CLOCK_READING {
                 value += 1;
                 words[0].0.store(value, Ordering::Release);
                 while words[3].0.load(Ordering::Acquire) != value {
                     sched_yield();
                 }
             }
-            trips += TRIPS_A_LOOK;
+            trips += TRIPS_PER_CLOCK_READING;
         }
         start.elapsed().as_secs_f64() * 1e6 / f64::from(2 * trips)
     };

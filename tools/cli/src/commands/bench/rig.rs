@@ -1,7 +1,6 @@
 //! Two adapters to measure, in this process or behind `ehca serve`.
 
 use std::io::{BufRead, BufReader};
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -10,9 +9,11 @@ use anyhow::{Context as _, Result, bail, ensure};
 use ehca_device::Subnet;
 use ehca_device::vfio_user::adapter_socket;
 use ehca_driver::{BenchBuilder, Clock, Completion, Context, Cq, LocalLink, Options, Side};
-use rustix::process::{Pid, Signal, set_parent_process_death_signal};
+use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tempfile::TempDir;
+
+use crate::signals::end_with_parent;
 
 static ALLOWED: LazyLock<CpuSet> = LazyLock::new(|| sched_getaffinity(None).unwrap_or_default());
 
@@ -53,18 +54,18 @@ impl Drop for Pinned {
 }
 
 /// A process that ends when this is dropped, or when the benchmark is killed.
-pub(super) struct Helper(pub(super) Child);
+pub(super) struct ChildGuard(pub(super) Child);
 
-impl Helper {
+impl ChildGuard {
     pub(super) fn spawn(command: &mut Command) -> std::io::Result<Self> {
-        let die_with_parent = || Ok(set_parent_process_death_signal(Some(Signal::TERM))?);
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        let command = unsafe { command.pre_exec(die_with_parent) };
-        command.stdin(Stdio::null()).spawn().map(Self)
+        end_with_parent(command)
+            .stdin(Stdio::null())
+            .spawn()
+            .map(Self)
     }
 }
 
-impl Drop for Helper {
+impl Drop for ChildGuard {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -76,7 +77,7 @@ enum Device {
     Local { subnet: Subnet, origin: Instant },
     Served {
         _pinned: Pinned,
-        server: Helper,
+        server: ChildGuard,
         directory: TempDir,
     },
 }
@@ -113,7 +114,7 @@ impl Rig {
         command
             .args(["serve", "--adapters", "3", "--dir"])
             .arg(directory.path());
-        let mut server = Helper::spawn(command.stdout(Stdio::piped()))?;
+        let mut server = ChildGuard::spawn(command.stdout(Stdio::piped()))?;
         let output = server
             .0
             .stdout

@@ -25,13 +25,13 @@ const UCX: &str = "UCX tag";
 /// Runs for about the given time, and gives a figure.
 type Sampler = Box<dyn FnMut(Duration) -> Result<f64>>;
 
-pub(super) struct Contest {
+pub(super) struct Comparison {
     pub(super) ours: Sampler,
     pub(super) baseline: Option<Sampler>,
     pub(super) note: Option<&'static str>,
 }
 
-impl Contest {
+impl Comparison {
     pub(super) fn alone(ours: impl FnMut(Duration) -> Result<f64> + 'static) -> Self {
         Self {
             ours: Box::new(ours),
@@ -87,14 +87,14 @@ pub(super) struct Benchmark {
     pub(super) unit: &'static str,
     pub(super) against: &'static str,
     pub(super) target: Option<Target>,
-    pub(super) prepare: Box<dyn Fn() -> Result<Contest>>,
+    pub(super) prepare: Box<dyn Fn() -> Result<Comparison>>,
 }
 
 pub(super) fn row(
     name: &str,
     [unit, against]: [&'static str; 2],
     target: impl Into<Option<Target>>,
-    prepare: impl Fn() -> Result<Contest> + 'static,
+    prepare: impl Fn() -> Result<Comparison> + 'static,
 ) -> Benchmark {
     Benchmark {
         name: name.into(),
@@ -121,11 +121,11 @@ pub(super) fn table() -> Vec<Benchmark> {
             beside_memcpy(Rig::served()?, Verb::Write, MEBIBYTE, Paging::default())
         }),
         row("socket_rate_64", ["M/s", UCX], AtLeast(0.8), || {
-            Ok(Contest::alone(rate(Rig::served()?, 1, 0)?).against_ucx(Test::Rate(64)))
+            Ok(Comparison::alone(rate(Rig::served()?, 1, 0)?).against_ucx(Test::Rate(64)))
         }),
         row("socket_latency_2", ["us", UCX], AtMost(3.5), || {
             let ping_pong = PingPong::new(Rig::served()?)?;
-            let ours = Contest::alone(move |length| ping_pong.one_way_microseconds(length));
+            let ours = Comparison::alone(move |length| ping_pong.one_way_microseconds(length));
             Ok(ours.against_ucx(Test::Latency(2)))
         }),
         row("host_write_1m", ["GB/s", UCX], AtLeast(0.8), || {
@@ -141,16 +141,16 @@ pub(super) fn table() -> Vec<Benchmark> {
             ["us", "relayed word"],
             AtMost(1.5),
             || {
-                let beside = |ours: Contest| ours.against(relay::one_way_microseconds);
+                let beside = |ours: Comparison| ours.against(relay::one_way_microseconds);
                 Ok(on_the_host(Test::Latency(2), beside))
             },
         ),
         row("many_qps", ["M/s", "no idle QPs"], AtLeast(0.9), || {
-            let ours = Contest::alone(rate(Rig::local()?, 1, 16_000)?);
+            let ours = Comparison::alone(rate(Rig::local()?, 1, 16_000)?);
             Ok(ours.against(rate(Rig::local()?, 1, 0)?))
         }),
         row("many_active", ["M/s", "one QP"], AtLeast(0.7), || {
-            let ours = Contest::alone(rate(Rig::local()?, 1000, 0)?);
+            let ours = Comparison::alone(rate(Rig::local()?, 1000, 0)?);
             Ok(ours.against(rate(Rig::local()?, 1, 0)?))
         }),
         row(
@@ -181,7 +181,7 @@ pub(super) fn table() -> Vec<Benchmark> {
         row("register_load", ["ns", ""], None, || {
             let rig = Rig::local()?;
             let (side, _) = rig.pair(&Bench::builder())?;
-            Ok(Contest::alone(move |length| {
+            Ok(Comparison::alone(move |length| {
                 register_load(&side.qp, length)
             }))
         }),
@@ -208,7 +208,7 @@ pub(super) fn sweep() -> Vec<Benchmark> {
                 let bulk = Bulk::new(Rig::served()?, &Bench::builder(), size)?;
                 let ours =
                     move |length| Ok(size as f64 / bulk.nanoseconds(Verb::Send, 64, length)?);
-                Ok(Contest::alone(ours).against_ucx(Test::Bandwidth(size)))
+                Ok(Comparison::alone(ours).against_ucx(Test::Bandwidth(size)))
             },
         )
     });
@@ -216,19 +216,20 @@ pub(super) fn sweep() -> Vec<Benchmark> {
 }
 
 /// One message at a time, from post to completion.
-fn beside_memcpy(rig: Rig, verb: Verb, size: usize, paging: Paging) -> Result<Contest> {
+fn beside_memcpy(rig: Rig, verb: Verb, size: usize, paging: Paging) -> Result<Comparison> {
     let bulk = Rc::new(Bulk::new(rig, &Bench::builder().paging(paging), size)?);
     let same = Rc::clone(&bulk);
-    let ours = Contest::alone(move |length| Ok(size as f64 / bulk.nanoseconds(verb, 1, length)?));
+    let ours =
+        Comparison::alone(move |length| Ok(size as f64 / bulk.nanoseconds(verb, 1, length)?));
     Ok(ours.against(move |length| Ok(size as f64 / same.memcpy_nanoseconds(verb, length)?)))
 }
 
-fn on_the_host(test: Test, beside: impl FnOnce(Contest) -> Contest) -> Contest {
+fn on_the_host(test: Test, beside: impl FnOnce(Comparison) -> Comparison) -> Comparison {
     match perftest::is_installed() {
-        true => beside(Contest::alone(perftest::sampler(test))),
-        false => Contest {
+        true => beside(Comparison::alone(perftest::sampler(test))),
+        false => Comparison {
             note: Some("not measured: install perftest"),
-            ..Contest::alone(|_| Ok(f64::NAN))
+            ..Comparison::alone(|_| Ok(f64::NAN))
         },
     }
 }
@@ -239,7 +240,7 @@ fn rate(rig: Rig, active: usize, idle: usize) -> Result<Sampler> {
 }
 
 /// Beside a fault rule that is aimed at another queue pair of the sender's adapter.
-fn faulted() -> Result<Contest> {
+fn faulted() -> Result<Comparison> {
     let rig = Rig::local()?;
     let (other, _) = rig.pair(&Bench::builder())?;
     if let Some(subnet) = rig.subnet() {
@@ -251,11 +252,11 @@ fn faulted() -> Result<Contest> {
         let _ = &other;
         ours(length)
     };
-    Ok(Contest::alone(beside_the_other).against(rate(Rig::local()?, 1, 0)?))
+    Ok(Comparison::alone(beside_the_other).against(rate(Rig::local()?, 1, 0)?))
 }
 
 /// On real time, so that a timeout costs what it lasts: here 1 ms, with four writes outstanding.
-fn lossy() -> Result<Contest> {
+fn lossy() -> Result<Comparison> {
     let sampler = |fault: Option<Fault>| {
         let rig = Rig::local()?;
         if let (Some(fault), Some(subnet)) = (fault, rig.subnet()) {
@@ -265,5 +266,5 @@ fn lossy() -> Result<Contest> {
         anyhow::Ok(move |length| Ok(bulk.nanoseconds(Verb::Write, 4, length)? / 1e3))
     };
     let loss = Fault::new(Action::Drop).rate(0.001).seed(1);
-    Ok(Contest::alone(sampler(Some(loss))?).against(sampler(None)?))
+    Ok(Comparison::alone(sampler(Some(loss))?).against(sampler(None)?))
 }

@@ -8,7 +8,7 @@ use ehca_device::Subnet;
 use ehca_driver::{Bench, Context, Paging, QpOptions, Rights, Side, Work};
 
 use super::rig::Rig;
-use super::rows::{Benchmark, Contest, row};
+use super::rows::{Benchmark, Comparison, row};
 use super::workloads::{connect, time};
 
 const MEBIBYTE: usize = 1 << 20;
@@ -19,14 +19,14 @@ pub(super) fn table() -> Vec<Benchmark> {
             move |length| Ok(time(length, 1, || life(count))? / 1e3 / count as f64)
         };
         row(name, ["us each", "a tenth as many"], None, move || {
-            Ok(Contest::alone(each(most)).against(each(most / 10)))
+            Ok(Comparison::alone(each(most)).against(each(most / 10)))
         })
     };
-    let stall = |name, call: fn(&Crowd) -> Result<()>| {
+    let stall = |name, call: fn(&SharedServer) -> Result<()>| {
         row(name, ["us", "the transfer"], None, move || {
-            let crowd = Rc::new(Crowd::new()?);
-            let same = Rc::clone(&crowd);
-            let ours = Contest::alone(move |_| Ok(crowd.transfer(call)?.longest_call));
+            let server = Rc::new(SharedServer::new()?);
+            let same = Rc::clone(&server);
+            let ours = Comparison::alone(move |_| Ok(server.transfer(call)?.longest_call));
             Ok(ours.against(move |_| Ok(same.transfer(call)?.whole)))
         })
     };
@@ -35,14 +35,16 @@ pub(super) fn table() -> Vec<Benchmark> {
         growth("scale_qps", 16_000, queue_pairs),
         growth("scale_regions", 50_000, regions),
         growth("scale_region_size", 320, region_of_mebibytes),
-        stall("stall_write", |crowd| write(&crowd.small.0, &crowd.small.1)),
-        stall("stall_hypercall", |crowd| {
-            Ok(crowd.bystander.query_port(1).map(drop)?)
+        stall("stall_write", |server| {
+            write(&server.small.0, &server.small.1)
+        }),
+        stall("stall_hypercall", |server| {
+            Ok(server.bystander.query_port(1).map(drop)?)
         }),
         row("idle_serve", ["% CPU", ""], None, || {
             let rig = Rig::served()?;
             let pair = rig.pair(&Bench::builder())?;
-            Ok(Contest::alone(move |length| {
+            Ok(Comparison::alone(move |length| {
                 write(&pair.0, &pair.1)?;
                 // By then it has stopped polling.
                 std::thread::sleep(Duration::from_millis(10));
@@ -109,7 +111,7 @@ fn region_of_mebibytes(count: usize) -> Result<()> {
 }
 
 /// Two connections between two adapters of a server, and a third client.
-struct Crowd {
+struct SharedServer {
     large: (Side, Side),
     small: (Side, Side),
     bystander: Context,
@@ -122,7 +124,7 @@ struct Transfer {
     longest_call: f64,
 }
 
-impl Crowd {
+impl SharedServer {
     /// A 2 GiB message is this many copies of one buffer.
     const PIECES: usize = 128;
 

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 use ehca_payload::{Backend, Element, Operation, Operator, Shape};
 
-use super::rows::Contest;
+use super::rows::Comparison;
 use super::workloads::time;
 
 /// Larger than any cache.
@@ -20,12 +20,12 @@ fn page(times: f32) -> Vec<u8> {
         .collect()
 }
 
-pub(super) fn beside_memcpy() -> Result<Contest> {
+pub(super) fn beside_memcpy() -> Result<Comparison> {
     let sum = Backend::cpu().bind(&Operator::builtin(Operation::Sum, Element::F32)?)?;
     let source = page(1.0).repeat(BYTES / 4096);
     let arrays = Rc::new((RefCell::new(source.clone()), source));
     let same = Rc::clone(&arrays);
-    let ours = Contest::alone(move |length| {
+    let ours = Comparison::alone(move |length| {
         let (mut total, source, mut terms) = (arrays.0.borrow_mut(), &arrays.1, 1.0);
         total.copy_from_slice(source);
         let nanoseconds = time(length, 1, || {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::rig::{Helper, two_cpus};
+use super::rig::{ChildGuard, two_cpus};
 
 const PROGRAM: &str = "ucx_perftest";
 
@@ -57,7 +57,7 @@ fn run(test: &str, size: usize, count: u64) -> Result<f64> {
             .args(["-p", &port.to_string(), "-c", &cpu.to_string()]);
         command
     };
-    let mut server = Helper::spawn(command(cpus[0]).stdout(Stdio::null()))?;
+    let mut server = ChildGuard::spawn(command(cpus[0]).stdout(Stdio::null()))?;
     let mut client = command(cpus[1]);
     client.args(["127.0.0.1", "-f", "-v", "-t", test, "-s", &size.to_string()]);
     client.args([

@@ -40,7 +40,7 @@ pub(crate) struct Args {
     /// Write everything that the adapters are given, for `ehca replay`
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
-    /// Exit with 1 if no packet but management datagrams crossed the subnet, as when MPI falls back to TCP
+    /// Exit with 1 if no data packet crossed the subnet, as when MPI falls back to TCP
     #[arg(long)]
     require_traffic: bool,
     /// Answer to this address on the guests' IPoIB network, so that guests can reach RDMA CM listeners

@@ -28,8 +28,9 @@ pub(super) fn offer(stage: Option<&Stage>, subnet: &Path) -> Option<PathBuf> {
 
 fn open(stage: &Path, subnet: PathBuf) -> io::Result<PathBuf> {
     // `/proc/net/unix` shows everyone the name that a socket was bound to, but not a later one.
-    let workshop = private_directory("", stage)?;
-    let first_name = workshop.path().join("pass");
+    // So it is bound in a private directory, and then renamed to the secret.
+    let private = private_directory("", stage)?;
+    let first_name = private.path().join("pass");
     let listener = UnixListener::bind(&first_name)?;
     fs::set_permissions(&first_name, Permissions::from_mode(0o666))?;
     let mut secret = [0; 16];

@@ -20,7 +20,8 @@ use super::stage::Stage;
 
 static BYTES: &[u8] = ehca_verbs_embed::library!();
 const NAME: &str = "libehca_verbs.so";
-/// The library keeps its adapter and a thread to the end, and valgrind sees only pointers into them.
+/// The library never frees its adapter and its thread. Valgrind finds only interior pointers to them,
+/// and would report them as possibly lost.
 const SUPPRESSIONS: &str = "{
     ehca-keeps-its-adapter
     Memcheck:Leak

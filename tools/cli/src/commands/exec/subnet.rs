@@ -1,6 +1,6 @@
 //! The subnet that the program joins: a private one, or that of a running server.
 
-use std::io::Write;
+use std::fs::File;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
@@ -11,8 +11,6 @@ use tempfile::TempDir;
 
 use crate::output;
 
-type Output = Option<Box<dyn Write + Send>>;
-
 /// What can be checked and opened before any thread starts.
 pub(super) enum Plan {
     Join(PathBuf),
@@ -20,7 +18,7 @@ pub(super) enum Plan {
         subnet: Subnet,
         /// Both are for the capture and the recording, in that order.
         paths: [Option<PathBuf>; 2],
-        files: [Output; 2],
+        files: [Option<File>; 2],
     },
 }
 
@@ -37,7 +35,8 @@ struct Private {
 }
 
 impl Plan {
-    /// A private server is a thread of the programs' ancestor, which Yama lets reach their memory.
+    /// A private server runs as a thread of this process, since Yama lets only an ancestor reach the
+    /// programs' memory.
     pub(super) fn start(self) -> anyhow::Result<ProgramSubnet> {
         let (subnet, paths, [pcap, record]) = match self {
             Self::Private {
@@ -100,7 +99,7 @@ impl ProgramSubnet {
         let files = output::open([pcap.as_deref(), record.as_deref()])?;
         Ok(Plan::Private {
             subnet,
-            files: files.map(|file| file.map(|file| Box::new(file) as _)),
+            files,
             paths: [pcap, record],
         })
     }
@@ -127,16 +126,9 @@ impl ProgramSubnet {
             return true;
         };
         drop(private.server);
-        // Or another user could take its name, and serve the survivors.
+        // While descendants survive, the directory stays, or another user could make one with its name
+        // and pose as their server.
         private.directory.disable_cleanup(has_survivors);
-        let ends = [private.subnet.end_capture(), private.subnet.end_recording()];
-        let mut are_whole = true;
-        for (path, end) in private.paths.iter().zip(ends) {
-            if let (Some(path), Err(error)) = (path, end) {
-                eprintln!("ehca: {path:?} is incomplete: {error}");
-                are_whole = false;
-            }
-        }
-        are_whole
+        output::finish(&private.subnet, private.paths)
     }
 }

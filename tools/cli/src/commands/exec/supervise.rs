@@ -1,4 +1,4 @@
-//! Standing between a program and its caller without being noticed.
+//! Runs the program as a child, forwards signals to it, and exits as it did.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -8,25 +8,17 @@ use std::ptr::null_mut;
 
 use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, sigset_t};
 use rustix::process::{
-    DumpableBehavior, Pid, Resource, Rlimit, Signal, WaitOptions, getpid, getrlimit,
-    set_child_subreaper, set_dumpable_behavior, set_parent_process_death_signal, setrlimit, wait,
+    DumpableBehavior, Pid, Signal, WaitOptions, getpid, set_child_subreaper, set_dumpable_behavior,
+    set_parent_process_death_signal, wait,
 };
+
+use crate::signals::set_of;
 
 #[rustfmt::skip]
 const WATCHED: [c_int; 8] = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 
 pub(super) struct Supervisor {
     callers_mask: sigset_t,
-}
-
-fn set_of(signals: &[c_int]) -> sigset_t {
-    let mut set = MaybeUninit::uninit();
-    // SAFETY: `sigemptyset` initialises the set.
-    unsafe {
-        libc::sigemptyset(set.as_mut_ptr());
-        (signals.iter()).for_each(|&signal| _ = libc::sigaddset(set.as_mut_ptr(), signal));
-        set.assume_init()
-    }
 }
 
 impl Supervisor {
@@ -38,7 +30,8 @@ impl Supervisor {
             // If the caller ignores it, the kernel would throw the exit status away.
             libc::signal(SIGCHLD, libc::SIG_DFL);
             libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&WATCHED), &mut callers_mask);
-            // A write past `ulimit -f` then fails. Ignoring the signal would pass to the program.
+            // Makes a write past `ulimit -f` fail. If we ignored the signal instead, the program would
+            // inherit that.
             libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&[libc::SIGXFSZ]), null_mut());
         }
         Self { callers_mask }
@@ -49,7 +42,7 @@ impl Supervisor {
         unsafe {
             command.pre_exec(move || {
                 libc::pthread_sigmask(libc::SIG_SETMASK, &self.callers_mask, null_mut());
-                // This is the one signal that cannot be passed on in the usual way.
+                // We cannot catch SIGKILL to forward it, so the kernel sends it when we die.
                 Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
             });
         }
@@ -57,14 +50,7 @@ impl Supervisor {
         set_child_subreaper(Some(getpid()))?;
         let child = Pid::from_child(&command.spawn()?);
         // The server needs several descriptors for each process. The program keeps its own limit.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        _ = setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: maximum,
-                maximum,
-            },
-        );
+        crate::limits::raise_open_files();
 
         loop {
             while let Some((ended, status)) = wait(WaitOptions::NOHANG)? {
@@ -111,6 +97,6 @@ pub(super) fn pass_on(status: ExitStatus) -> ExitCode {
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &set_of(&[signal]), null_mut());
         libc::raise(signal);
     }
-    // Process 1 of a container is immune.
+    // Process 1 of a container survives its own signal.
     ExitCode::from(128 + signal as u8)
 }

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use ehca_guest::{Builder, Guest, Module, quote};
 
-use super::output::{TICK, signalled};
+use super::output::TICK;
+use crate::signals::is_stop_requested;
 
-/// Binds the PCI drivers that were loaded while the kernel was told not to.
+/// Undoes [`Stub::hold_probes`], and binds the PCI drivers that were loaded meanwhile.
 pub(super) const PROBE: &str = "echo 1 >/sys/bus/pci/drivers_autoprobe; \
     for device in /sys/bus/pci/devices/*; do echo ${device##*/} >/sys/bus/pci/drivers_probe; done; ";
 
@@ -65,7 +66,7 @@ impl Stub {
         fs::write(&file, commands).with_context(|| format!("cannot write {file:?}"))?;
         eprintln!("Waiting for: gdb -x {}", file.display());
         while !attached.exists() {
-            ensure!(!signalled(), "interrupted before gdb was started");
+            ensure!(!is_stop_requested(), "interrupted before gdb was started");
             std::thread::sleep(TICK);
         }
         Ok(())

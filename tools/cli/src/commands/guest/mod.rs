@@ -19,7 +19,7 @@ use indicatif::ProgressBar;
 /// The longest script that is read from standard input.
 const SCRIPT_LIMIT: usize = 1 << 20;
 
-/// Starts Linux guests on a subnet, with the driver loaded, and gives a shell or runs a command.
+/// Start Linux guests on a subnet, with the driver loaded, and open a shell or run a command.
 ///
 /// QEMU and Debian 12 are downloaded once into $EHCA_CACHE (~/.cache/ehca), without root. Guest N
 /// is called guestN, has $EHCA_GUEST set to N, and has the IPoIB address 10.14.0.N+1.
@@ -27,14 +27,14 @@ const SCRIPT_LIMIT: usize = 1 << 20;
 #[command(after_help = "Examples:
   ehca guest -- ibv_devinfo
   ehca guest --package nvme-cli -- nvme version
-  ehca guest --module my-driver -- true builds and loads a module, and shows its messages
-  ehca guest --guests 2                 shells; Ctrl-] goes to the next guest
+  ehca guest --module my-driver -- true   # builds and loads a module, and shows its messages
+  ehca guest --guests 2                   # shells; Ctrl-] goes to the next guest
   ehca guest --guests 2 --share . < test.sh")]
 pub(crate) struct Args {
     /// How many guests to start.
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u8).range(1..=32))]
     guests: u8,
-    /// Uses the adapters of the `ehca serve` in this folder, instead of a subnet of its own.
+    /// Use the adapters of the `ehca serve` in this folder, instead of a private subnet.
     #[arg(long)]
     dir: Option<PathBuf>,
     /// The number of the first guest. Guest N takes DIR/hcaN.sock.
@@ -43,28 +43,28 @@ pub(crate) struct Args {
     /// Debian's 6.1 or 6.12, or `newest` for the one in Debian 13's backports.
     #[arg(long, default_value = "6.1")]
     kernel: Kernel,
-    /// Boots the kernel that `make` has built in this folder, instead of Debian's.
+    /// Boot the kernel that `make` has built in this folder, instead of Debian's.
     #[arg(long, value_name = "FOLDER", conflicts_with = "kernel")]
     kernel_build: Option<PathBuf>,
-    /// Adds words to the kernel's command line.
+    /// Add words to the kernel's command line.
     #[arg(long, value_name = "WORDS", allow_hyphen_values = true)]
     append: Vec<String>,
-    /// Adds one argument to QEMU's command line.
+    /// Add one argument to QEMU's command line.
     #[arg(long, value_name = "ARGUMENT", allow_hyphen_values = true)]
     qemu_arg: Vec<String>,
-    /// Builds the kernel module in this folder and loads it. A PCI driver takes the place of ours.
+    /// Build the kernel module in this folder and load it. A PCI driver takes the place of ours.
     #[arg(long, value_name = "FOLDER")]
     module: Vec<PathBuf>,
-    /// Waits for gdb to attach to the first guest, before a module's probe function and the command.
+    /// Wait for gdb to attach to the first guest, before any module's probe function or the command runs.
     #[arg(long)]
     gdb: bool,
-    /// Checks the guests' drivers as `ehca serve --conformance` does; exits with 1 if there is a finding.
+    /// Check the guests' drivers as `ehca serve --conformance` does, and exit with 1 if there is a finding.
     #[arg(long, conflicts_with = "dir")]
     conformance: bool,
-    /// Adds a package of Debian 12 and all that it depends on. Install scripts are not run.
+    /// Add a package of Debian 12 and all that it depends on. Install scripts are not run.
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     package: Vec<String>,
-    /// Puts the adapter behind an emulated Intel IOMMU.
+    /// Put the adapter behind an emulated Intel IOMMU.
     #[arg(long)]
     iommu: bool,
     /// Processors in each guest.
@@ -73,14 +73,14 @@ pub(crate) struct Args {
     /// MiB of memory in each guest.
     #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(256..=1 << 20))]
     memory: u32,
-    /// Shows a host folder in the guests, writable, at the same path. Commands start in the first.
+    /// Show a host folder in the guests, writable, at the same path. Commands start in the first such folder.
     #[arg(long, value_name = "FOLDER")]
     share: Vec<PathBuf>,
-    /// Leaves the PCI function unbound, for a driver of your own.
+    /// Leave the PCI function unbound, for a driver of your own.
     #[arg(long)]
     no_driver: bool,
-    /// Runs in every guest at once; exits with 1 if it fails in any. Without it, standard input is
-    /// a bash script, or a shell if it is a terminal.
+    /// The command to run in every guest at once. The exit status is 1 if it fails in any. Without
+    /// a command, a terminal gets a shell, and other standard input is run as a bash script.
     #[arg(last = true)]
     command: Vec<String>,
 }
@@ -89,9 +89,10 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let subnet = Subnet::new();
     subnet.set_conformance(args.conformance);
     let ran = run_on(&subnet, &args);
-    // A mistake is the likely cause of a guest that failed to start, too.
-    let has_run = args.conformance && (ran.is_ok() || !subnet.conformance().findings.is_empty());
-    match has_run && !crate::print::conformance(&subnet) {
+    // After a failure the report is printed only if it has findings, which are then the likely cause.
+    let should_report =
+        args.conformance && (ran.is_ok() || !subnet.conformance().findings.is_empty());
+    match should_report && !crate::print::conformance(&subnet) {
         true => ran.and(Ok(ExitCode::FAILURE)),
         false => ran,
     }
@@ -126,7 +127,8 @@ fn run_on(subnet: &Subnet, args: &Args) -> Result<ExitCode> {
     let warn = |line: &str| spinner.suspend(|| eprintln!("{line}"));
     let stub = args.gdb.then(|| gdb::Stub::new(scratch.path()));
     let started = describe(args, &shares, &progress, &warn).and_then(|(builder, modules)| {
-        output::catch_signals();
+        // From here on there are guests and folders to clear away before leaving.
+        crate::signals::catch_stop_requests();
         progress("Booting");
         let builders = numbers.clone().zip(sockets).map(|(number, socket)| {
             let builder = builder.clone().number(number).adapter(socket);

@@ -3,30 +3,14 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
 use ehca_guest::Guest;
 
+use crate::signals::is_stop_requested;
+
 pub(super) const TICK: Duration = Duration::from_millis(50);
-
-static SIGNALLED: AtomicBool = AtomicBool::new(false);
-
-/// From here on there are guests and folders to clear away before leaving.
-pub(super) fn catch_signals() {
-    extern "C" fn note(_: libc::c_int) {
-        SIGNALLED.store(true, Ordering::Relaxed);
-    }
-    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler only stores to an atomic.
-        unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
-    }
-}
-
-pub(super) fn signalled() -> bool {
-    SIGNALLED.load(Ordering::Relaxed)
-}
 
 /// A growing file, copied out with a label before each line.
 struct Follower {
@@ -84,7 +68,7 @@ pub(super) fn run(guests: &[(u8, Guest)], script: impl Fn(u8) -> String) -> Resu
     let mut code = ExitCode::SUCCESS;
     while !running.is_empty() {
         std::thread::sleep(TICK);
-        if signalled() {
+        if is_stop_requested() {
             return Ok(ExitCode::FAILURE);
         }
         for (number, job, [mut out, mut err]) in std::mem::take(&mut running) {

@@ -8,7 +8,8 @@ use anyhow::Result;
 use ehca_guest::{Guest, quote};
 use rustix::termios::{self, OptionalActions, Termios};
 
-use super::output::{TICK, signalled};
+use super::output::TICK;
+use crate::signals::is_stop_requested;
 
 /// Ctrl-].
 const NEXT_GUEST: u8 = 0x1d;
@@ -58,7 +59,7 @@ pub(super) fn run(guests: &[(u8, Guest)], preamble: impl Fn(u8) -> String) -> Re
 
     loop {
         for shell in &shells {
-            if shell.status_within(TICK)?.is_some() || signalled() {
+            if shell.status_within(TICK)?.is_some() || is_stop_requested() {
                 return Ok(ExitCode::SUCCESS);
             }
         }

@@ -34,8 +34,8 @@ impl Inputs<'_> {
         })
     }
 
-    /// The extents in x, y, z and t, and that of a fifth dimension, of an array whose axes are t, z, y
-    /// and x, with any fifth before them and a site's own after them.
+    /// The extents in x, y, z and t, and that of the fifth dimension. The array's axes are the fifth
+    /// dimension if it has one, then t, z, y and x, and then those of one site.
     pub(super) fn lattice(&self, fermion: Fermion) -> anyhow::Result<([u32; 4], u32)> {
         let site = with_parts(site_shape(fermion, Projection::None), &self.form);
         let sites = self.form.shape.strip_suffix(&site[..]).unwrap_or_default();

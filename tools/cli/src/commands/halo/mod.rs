@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use ehca_collectives::trial;
 use ehca_payload::halo::{Fermion, Layout, Parity, Precision, Projection};
 
-use super::allreduce::TrialArgs;
 use super::arrays::Files;
+use super::trial::TrialArgs;
 
 /// Exchange lattice halos between emulated adapters, and check them against a reference
 #[derive(clap::Args)]

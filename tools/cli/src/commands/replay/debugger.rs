@@ -36,7 +36,7 @@ impl Debugger {
     }
 
     /// Carries out the words if they are a command, and gives its exit status.
-    pub(super) fn obey(&mut self, session: &mut Session, words: &[&str]) -> Option<u8> {
+    pub(super) fn run_command(&mut self, session: &mut Session, words: &[&str]) -> Option<u8> {
         if let ["help" | "?"] = words {
             // The language's help follows, and reports any failure to print.
             _ = print(format_args!("{HELP}\n"));
@@ -64,7 +64,7 @@ impl Debugger {
         let start = here.min(target.saturating_sub(1));
         self.rewind(start, session)?;
         let level = log::max_level();
-        // What these events log has been seen.
+        // These events have run before, so their log messages would be repeats.
         log::set_max_level(LevelFilter::Off);
         let caught_up = self.run_again(start, session);
         log::set_max_level(level);

@@ -38,7 +38,7 @@ impl History {
         replay: &Replay,
         session: &mut Session,
     ) -> anyhow::Result<()> {
-        // Passing through a time before an adapter joined would cost the user the variables that hold it.
+        // Take one as soon as an adapter joins. Rewinding to before that drops the user's variables.
         let earlier = std::mem::replace(&mut self.adapters, replay.adapter_count());
         match self.adapters > earlier || Instant::now() >= self.due {
             true => self.note(replay, session),
@@ -78,7 +78,7 @@ impl History {
             || (self.moments.iter().map(|it| it.replay.size())).sum::<usize>() > MAX_BYTES
         {
             let events: Vec<_> = self.moments.iter().map(|it| it.replay.events()).collect();
-            let Some(index) = least_missed(&events) else {
+            let Some(index) = best_to_drop(&events) else {
                 return;
             };
             self.moments.remove(index);
@@ -87,7 +87,7 @@ impl History {
 }
 
 /// Which checkpoint leaves the smallest gap for its age. People mostly go back a short way.
-fn least_missed(events: &[u64]) -> Option<usize> {
+fn best_to_drop(events: &[u64]) -> Option<usize> {
     let now = *events.last()?;
     let loss = |index: usize| {
         (events[index + 1] - events[index - 1]) as f64 / (now - events[index - 1]) as f64
@@ -105,7 +105,7 @@ mod tests {
         for event in 0..=10_000 {
             events.push(event);
             if events.len() > 64 {
-                events.remove(least_missed(&events).unwrap());
+                events.remove(best_to_drop(&events).unwrap());
             }
         }
         assert_eq!((events[0], events[63]), (0, 10_000));
@@ -115,6 +115,6 @@ mod tests {
                 "{events:?}"
             );
         }
-        assert_eq!(least_missed(&[0, 5]), None);
+        assert_eq!(best_to_drop(&[0, 5]), None);
     }
 }

@@ -19,9 +19,9 @@ use serde_json::json;
 use self::debugger::Debugger;
 use self::history::History;
 use self::timeline::Timeline;
-use super::shell::converse;
+use super::shell::read_and_run;
+use crate::interrupts::Interrupts;
 use crate::print::print;
-use crate::session::Interrupts;
 
 /// Run a recording again, with no guest, and check every reply
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ use crate::session::Interrupts;
     ehca replay session.rec --stop-at 120\n  ehca replay session.rec --timeline session.json"
 )]
 pub(crate) struct Args {
-    /// What `--record` wrote
+    /// A recording, as written by `--record`
     file: PathBuf,
     /// Print each event with its number
     #[arg(long)]
@@ -38,7 +38,7 @@ pub(crate) struct Args {
     /// Print what the adapters do, as `ehca trace` does
     #[arg(long)]
     trace: bool,
-    /// Stop after event N, and open the shell there, where `next`, `back` and `continue` move on
+    /// Stop after event N, and open a shell in which `next`, `back` and `continue` move through the recording
     #[arg(long, value_name = "N")]
     stop_at: Option<u64>,
     /// Draw the requests and packets in Chrome's trace format, which Perfetto opens
@@ -59,7 +59,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         .map(|path| open_timeline(path, &args.file))
         .transpose()?;
     let played = play(&mut replay, &args, shell.as_mut(), timeline.as_mut());
-    // What came before a difference or damage is worth a look too.
+    // The timeline is finished even after a mismatch or a damaged event, to show what led up to it.
     (timeline.map(Timeline::finish).transpose()).context("the timeline is incomplete")?;
     let mismatch = match played {
         Ok(()) => None,
@@ -95,8 +95,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             "Stopped after event {events}. The adapters are hca0 and so on; `status` lists them."
         );
         let mut debugger = Debugger::new(replay, file, history, &mut session)?;
-        let obey = &mut |session: &mut Session, words: &[&str]| debugger.obey(session, words);
-        status = status.max(converse(&mut session, &Interrupts::watch()?, obey)?);
+        let run_command =
+            &mut |session: &mut Session, words: &[&str]| debugger.run_command(session, words);
+        status = status.max(read_and_run(
+            &mut session,
+            &Interrupts::watch()?,
+            run_command,
+        )?);
     }
     Ok(status.into())
 }

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use ehca_script::{Error, Session};
 
-use crate::session::{Interrupts, Target, exit_status};
+use crate::interrupts::Interrupts;
+use crate::session::{Target, exit_status};
 
-/// The most of a case's output that is kept, if it is also printed, and if it is not.
+/// How much of a case's output is kept if it is also printed. The rest is left out.
 const KEPT_COPY: usize = 1 << 20;
+/// How much is kept if it is not printed. More is an error.
 const KEPT_ALONE: usize = 64 << 20;
 
 pub(super) struct Case {
@@ -108,7 +110,7 @@ impl Case {
             },
         );
         let ran = target.with_session(|session| {
-            interrupts.aim_at(session);
+            interrupts.direct_to(session);
             Ok(match &self.test {
                 Some(name) => session.run_test(&self.file, &self.script, name, &mut output),
                 None => session.run(&self.file, &self.script, &mut output),

@@ -48,7 +48,7 @@ pub(super) fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     };
     (source.and_then(|source| source.take(MAX_SCRIPT as u64 + 1).read_to_end(&mut script)))
         .with_context(|| format!("cannot read {path:?}"))?;
-    // Whatever should have written it has failed, and that must not look like a test that passes.
+    // An empty script usually means that its generator failed, and must not count as a pass.
     ensure!(!script.is_empty(), "{path:?} is empty");
     Ok(script)
 }

@@ -13,8 +13,9 @@ use std::rc::Rc;
 
 use anyhow::{Context, ensure};
 
+use crate::interrupts::Interrupts;
 use crate::print::print;
-use crate::session::{Interrupts, Target};
+use crate::session::Target;
 use case::{Case, Outcome};
 
 /// Run poke scripts: register-level tests
@@ -68,7 +69,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let interrupts = Interrupts::watch()?;
     let mut outcomes = Vec::new();
     for case in cases {
-        let outcome = match args.check || interrupts.has_come() {
+        let outcome = match args.check || interrupts.was_signalled() {
             true => case.skip(),
             false => case.run(&args.target, &interrupts, !args.json)?,
         };
@@ -94,7 +95,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         .unwrap_or(io::Result::Ok(()))
         .with_context(cannot_write)?;
     let worst = outcomes.iter().map(Outcome::exit_status).max().unwrap_or(0);
-    Ok(worst.max(interrupts.has_come().into()).into())
+    Ok(worst.max(interrupts.was_signalled().into()).into())
 }
 
 /// Reads and checks every script before any runs. Among several, one that is faulty is one more failure.

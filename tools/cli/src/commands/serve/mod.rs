@@ -14,9 +14,8 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use ehca_device::vfio_user::{Server, adapter_socket, any_socket};
 use ehca_device::{PciIds, Subnet, control};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{output, signals};
+use crate::{limits, output, signals};
 
 /// Serve adapters on one subnet over vfio-user, for VMMs and host programs
 #[derive(clap::Args)]
@@ -37,7 +36,7 @@ pub(crate) struct Args {
     /// Halt an adapter at its driver's first mistake
     #[arg(long)]
     strict: bool,
-    /// --strict, and report what hardware punishes only sometimes. At the end, print what the drivers used
+    /// Like --strict, with checks for mistakes that hardware often tolerates. At the end, list the features that the drivers used
     #[arg(long)]
     conformance: bool,
     /// Let this group, by name or number, use the hcaN.sock sockets
@@ -52,7 +51,7 @@ pub(crate) struct Args {
     /// Give host programs one Ethernet port at this address of the machine, which speaks RoCEv2. Guests keep InfiniBand
     #[arg(long, value_name = "ADDRESS", conflicts_with = "small_bar")]
     roce: Option<IpAddr>,
-    /// Who sets up the ports and routes
+    /// The subnet manager, which sets up the ports and routes
     #[arg(long, value_enum, default_value_t = Manager::BuiltIn)]
     manager: Manager,
     /// Run with no system call filter, which lets `ehca exec --dir` programs move data faster
@@ -69,15 +68,8 @@ enum Manager {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    signals::survive_file_size_limit();
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    );
+    limits::survive_file_size_limit();
+    limits::raise_open_files();
 
     let subnet = Subnet::new();
     subnet.set_conformance(args.conformance);
@@ -104,7 +96,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     // Opening a pipe waits for its reader, so signals are caught only afterwards.
     let [pcap, record] = output::open([args.pcap.as_deref(), args.record.as_deref()])?;
     let stop = signals::stop_requests()?;
-    // This comes before the recorder's thread, which has to inherit it.
+    // Landlock binds only this thread and later ones, so it must precede the recorder's thread.
     if !args.no_seccomp {
         seccomp::confine_removal(&args.dir)
             .context("cannot confine the removal of files; --no-seccomp runs without")?;
@@ -128,21 +120,12 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     _ = std::io::stdout().write_all(banner.as_bytes());
     server.run_until(stop)?;
 
-    let mut code = ExitCode::SUCCESS;
-    if args.conformance && !crate::print::conformance(&subnet) {
-        code = ExitCode::FAILURE;
-    }
-    let ends = [
-        (args.pcap, subnet.end_capture()),
-        (args.record, subnet.end_recording()),
-    ];
-    for (path, end) in ends {
-        if let (Some(path), Err(error)) = (path, end) {
-            eprintln!("ehca: {path:?} is incomplete: {error}");
-            code = ExitCode::FAILURE;
-        }
-    }
-    Ok(code)
+    let has_passed = !args.conformance || crate::print::conformance(&subnet);
+    let is_written = output::finish(&subnet, [args.pcap, args.record]);
+    Ok(match has_passed && is_written {
+        true => ExitCode::SUCCESS,
+        false => ExitCode::FAILURE,
+    })
 }
 
 /// A directory that exists keeps its owner and mode.
