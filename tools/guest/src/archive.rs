@@ -51,7 +51,7 @@ impl<'a> Archive<'a> {
         Ok(archive)
     }
 
-    /// Reads a suite's list from the first mirror that has it, and returns the longer `sources`.
+    /// Reads a suite's list from the first mirror that has it, and returns `sources` with its line added.
     fn add_suite(&self, sources: &str, suite: &str, mirrors: &[String]) -> Result<String> {
         let dir = self.scratch.path();
         let mut keys = dir.join("keys.asc").display().to_string();
@@ -60,7 +60,7 @@ impl<'a> Archive<'a> {
         }
         let mut failures = String::new();
         for (index, mirror) in mirrors.iter().enumerate() {
-            // The lists of a suite that has been retired are past their date.
+            // Later mirrors are for retired suites, whose lists have expired.
             let dated = if index == 0 {
                 ""
             } else {

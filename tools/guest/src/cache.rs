@@ -58,13 +58,13 @@ impl Cache {
 }
 
 /// Makes a path absolute, and refuses one that would need quotes: the kernel's makefiles, library
-/// paths and apt's settings have none.
-pub(crate) fn path_for_make(folder: &Path, cure: &str) -> Result<PathBuf> {
+/// paths and apt's settings cannot quote. `advice` starts the error's remedy, as in "move it to".
+pub(crate) fn path_for_make(folder: &Path, advice: &str) -> Result<PathBuf> {
     let plain = |c: char| c.is_alphanumeric() || "/._-+@".contains(c);
     let folder = std::path::absolute(folder).at(folder)?;
     if !folder.to_str().is_some_and(|path| path.chars().all(plain)) {
         return Err(Error::Invalid(format!(
-            "a kernel module cannot be built under {}: {cure} a path of letters, digits and /._-+@",
+            "a kernel module cannot be built under {}: {advice} a path of letters, digits and /._-+@",
             folder.display()
         )));
     }

@@ -99,15 +99,15 @@ impl Image {
     /// `$EHCA_DEBIAN_MIRROR` that has it. Without that, the mirror is the one in the machine's apt
     /// sources or Debian's own, and then Debian's archive of old suites.
     pub fn prepare(kernel: Kernel, progress: Progress) -> Result<Self> {
-        Self::around_kernel(progress, |cache, root| {
+        Self::with_kernel_from(progress, |cache, root| {
             let tree = debian_kernel(kernel, cache, root, progress)?;
             let release = tree.join("release");
             Ok((tree, fs::read_to_string(&release).at(&release)?))
         })
     }
 
-    /// `kernel` is given the cache and the guest's root, and returns the kernel's tree and release.
-    pub(crate) fn around_kernel(
+    /// Prepares QEMU and the root. `kernel` is given the cache and the guest's root, and returns the kernel's tree and release.
+    pub(crate) fn with_kernel_from(
         progress: Progress,
         kernel: impl FnOnce(&Cache, &Path) -> Result<(PathBuf, String)>,
     ) -> Result<Self> {
@@ -152,7 +152,7 @@ impl Image {
         }
         names.sort_unstable();
         names.dedup();
-        // Debian's policy gives every package a folder or a link here.
+        // Debian's policy gives every package an entry in `usr/share/doc`, so that lists what the root has.
         let present = |name: &str| {
             let entry = self.root.join("usr/share/doc").join(name);
             entry.symlink_metadata().is_ok()
@@ -231,7 +231,7 @@ fn finish_root(tree: &Path) -> Result<()> {
     run(python.current_dir(tree)).map(drop)
 }
 
-/// apt would take anything else for an option, a pattern, a file or a removal.
+/// Keeps out what apt would take for an option, a pattern, a file or a removal.
 fn is_package_name(name: &str) -> bool {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     name.starts_with(plain)

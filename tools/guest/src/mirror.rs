@@ -34,7 +34,8 @@ fn mirror_among(sources: &str) -> Option<&str> {
         "testing",
         "unstable",
     ];
-    // Other vendors name their suites `stable` or `bookworm` too, and an Ubuntu host has only theirs.
+    // Other vendors name their suites `stable` or `bookworm` too, and on Ubuntu those are the only
+    // matches. So `stable` counts only if its address has "debian", and one that ends with it wins.
     (sources.lines())
         .filter_map(|line| line.split_once(" main "))
         .filter(|(release, _)| RELEASES.contains(release))

@@ -35,7 +35,7 @@ impl Module {
             (image.cache).entry("include", HEADER, |tree| write(tree.join("ehca.h"), HEADER))?;
         let jobs = std::thread::available_parallelism().map_or(1, usize::from);
         let mut make = Command::new("sh");
-        // Warnings and errors stay in the order that they were printed in.
+        // The shell merges the two streams, which keeps warnings and errors in order.
         make.args(["-c", "make -s \"$@\" 2>&1", "sh", "-C"])
             .arg(image.kernel_headers())
             .arg(format!("-j{jobs}"))
@@ -74,6 +74,7 @@ impl Module {
     }
 
     /// Whether it has a table of PCI devices, and so is meant to take the place of our driver.
+    #[doc(hidden)]
     pub fn is_pci_driver(&self) -> bool {
         self.is_pci_driver
     }
@@ -106,6 +107,7 @@ impl Guest {
     }
 
     /// The commands that tell gdb where a loaded module's symbols are.
+    #[doc(hidden)]
     pub fn gdb_symbols(&self, module: &Module) -> Result<String> {
         let mut commands = String::new();
         for file in &module.files {

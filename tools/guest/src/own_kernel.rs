@@ -38,7 +38,7 @@ impl Image {
         });
         let times = times.collect::<Result<Vec<_>>>()?;
 
-        Self::around_kernel(progress, |cache, root| {
+        Self::with_kernel_from(progress, |cache, root| {
             let recipe = (&build, times, INSTALL, INITRAMFS);
             let tree = cache.entry("own-kernel", recipe, |tree| {
                 progress(&format!("Installing Linux {release}"));

@@ -1,6 +1,7 @@
 //! The rate of the host's time-stamp counter, which is also a TCG guest's.
 //!
-//! A guest that measures it on a busy host can be wrong by a factor of nine, and then so are all its timeouts.
+//! The guest's kernel is told the rate. If it measured that itself on a busy host, it could be wrong by
+//! a factor of nine, and so would all its timeouts.
 
 use std::time::{Duration, Instant};
 
