@@ -433,6 +433,39 @@ fn a_request_waits_while_the_backlog_is_full() {
 }
 
 #[test]
+fn a_request_waits_half_a_second_for_a_listener() {
+    let ask_too_early = || {
+        let mut pair = Pair::new(space::TCP, 0, 0.0);
+        let (client, listener) = (pair.client, pair.wire.listener.take());
+        let mut connect = |data: &[u8]| {
+            pair.at(CLIENT, |it, wire| {
+                it.connect(wire, client, parameters(2, data))
+            })
+        };
+        assert_eq!(connect(&[0; 57]).unwrap_err().0, libc::EINVAL);
+        connect(&[0; 56]).unwrap();
+        assert_eq!(connect(&[]).unwrap_err().0, libc::EINVAL);
+        pair.wait(SECOND * 2 / 5);
+        assert!(pair.transcript.is_empty() && pair.events[CLIENT].is_empty());
+        (pair, listener)
+    };
+
+    let (mut pair, listener) = ask_too_early();
+    pair.wire.listener = listener;
+    let child = pair.expect(SERVER, ConnectRequest).subject.unwrap();
+    pair.accept(child);
+
+    let (mut pair, _) = ask_too_early();
+    assert_eq!(pair.expect(CLIENT, Rejected).status, 8);
+    assert_eq!(pair.wire.now, SECOND / 2);
+
+    let (mut pair, _) = ask_too_early();
+    let client = pair.client;
+    pair.at(CLIENT, |it, wire| it.destroy(wire, client));
+    assert!(!pair.step());
+}
+
+#[test]
 fn only_the_infiniband_port_space_takes_a_transport() {
     let mut manager = Manager::new(None);
     assert!(manager.create(space::IB, Some(Transport::Uc)).is_ok());

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use ehca_driver::Transport;
+use zerocopy::FromZeros;
 
 use super::connection::{Connection, PATIENCE, State, Terms};
 use crate::cm::event::{Event, EventKind, Parameters};
@@ -42,6 +43,16 @@ impl Connections {
         let mut candidates = (host.random()..=u32::MAX).chain(1..).map(tagged);
         (candidates.find(|id| *id != 0 && !self.all.contains_key(id)))
             .expect("there are fewer than 2^24")
+    }
+
+    /// Refuses what [`Self::connect`] would refuse.
+    pub(in crate::cm) fn check_request(transport: Transport, own: &Parameters) -> Result<()> {
+        let path = PathRecord::new_zeroed();
+        match transport {
+            Transport::Ud => SidrReq::new(&path, &own.private_data).map(drop),
+            _ => Req::new(&path, transport, own, 0, PATIENCE).map(drop),
+        }
+        .ok_or(TOO_LONG)
     }
 
     /// Starts a connection along `path`, or for datagrams a search for the service.

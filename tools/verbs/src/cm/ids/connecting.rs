@@ -5,11 +5,15 @@ use ehca_driver::{Path, Transport};
 use super::identifier::{Id, State};
 use super::manager::Manager;
 use crate::cm::address::{Address, IP_HEADER_SIZE, IbAddress, ip_header, parse_ip_header};
-use crate::cm::connections::{Request, Terms};
+use crate::cm::connections::{Connections, Request, Terms};
 use crate::cm::event::{Datagram, Detail, Event, EventKind, Parameters};
 use crate::cm::host::{Host, Port, Refusal, Result};
 use crate::cm::wire::communication::reason;
 
+const UNROUTED: Refusal = Refusal(
+    libc::EINVAL,
+    "the route must be resolved first, and the id not yet connected",
+);
 const UNCONNECTED: Refusal = Refusal(libc::EINVAL, "the id has no connection");
 
 /// What a queue pair of an id is to be given.
@@ -33,24 +37,36 @@ impl Manager {
         mut own: Parameters,
     ) -> Result<()> {
         let id = self.ids.get(number)?;
-        id.follow_listener(host);
-        let (State::RouteResolved, Some(port), Some(mut path)) = (id.state, id.port, id.path)
-        else {
-            return Err(Refusal(
-                libc::EINVAL,
-                "the route must be resolved first, and the id not yet connected",
-            ));
-        };
+        if id.state != State::RouteResolved {
+            return Err(UNROUTED);
+        }
         if let (Some(Address::Ip(source)), Some(Address::Ip(destination))) =
             (id.source, id.destination)
         {
             own.private_data.splice(..0, ip_header(source, destination));
         }
+        if id.lacks_listener(host) {
+            Connections::check_request(id.transport, &own)?;
+            self.await_listener(host, number, own)
+        } else {
+            self.send_request(host, number, &own)
+        }
+    }
+
+    pub(super) fn send_request(
+        &mut self,
+        host: &mut impl Host,
+        number: u32,
+        own: &Parameters,
+    ) -> Result<()> {
+        let id = self.ids.get(number)?;
+        id.follow_listener(host);
+        let (port, mut path) = id.port.zip(id.path).ok_or(UNROUTED)?;
         path.service_id.set(id.destination_service_id());
         let route = port.route_along(&path);
         let connection =
             self.connections
-                .connect(host, (number, id.transport), (route, &path), &own)?;
+                .connect(host, (number, id.transport), (route, &path), own)?;
         (id.state, id.connection) = (State::Connecting, Some(connection));
         Ok(())
     }
@@ -207,6 +223,10 @@ impl Manager {
     }
 
     pub(crate) fn disconnect(&mut self, host: &mut impl Host, number: u32) -> Result<()> {
+        // As in Linux, a request that has had no answer is left as it is.
+        if self.ids.get(number)?.early_request.is_some() {
+            return Ok(());
+        }
         let connection = self.connection_of(number)?;
         self.connections.disconnect(host, connection);
         Ok(())

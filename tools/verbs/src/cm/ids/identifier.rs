@@ -3,6 +3,7 @@
 use ehca_driver::device::vfio_user::directory::Binding;
 use ehca_driver::{Gid, Transport};
 
+use super::early::EarlyRequest;
 use crate::cm::address::{Address, space};
 use crate::cm::host::{Port, Refusal, Result, require};
 use crate::cm::wire::PathRecord;
@@ -44,6 +45,7 @@ pub(crate) struct Id {
     pub(super) seeks_listener: bool,
     /// What it holds in the directory of ports.
     pub(super) binding: Option<Binding>,
+    pub(super) early_request: Option<EarlyRequest>,
     pub(super) connection: Option<u32>,
     pub(super) type_of_service: u8,
     pub(super) reuse_address: bool,

@@ -14,6 +14,7 @@ use crate::cm::event::{Detail, Event, EventKind};
 use crate::cm::host::{Host, Refusal, Result, Route};
 use crate::cm::neighbours::Neighbours;
 use crate::cm::queries::{Purpose, Queries};
+use crate::cm::timers::Timers;
 use crate::cm::wire::Mad;
 
 /// The most ids of a process, and the most memberships. librdmacm indexes a table by their numbers.
@@ -25,6 +26,8 @@ pub(crate) struct Manager {
     pub(super) memberships: Numbered<Membership>,
     /// By service ID.
     pub(super) listeners: BTreeSet<(u64, u32)>,
+    /// When each id with an early request next looks for its listener.
+    pub(super) listener_looks: Timers<u32>,
     pub(super) connections: Connections,
     pub(super) queries: Queries,
     pub(super) neighbours: Neighbours,
@@ -72,6 +75,7 @@ impl Manager {
             ids: Numbered::new(),
             memberships: Numbered::new(),
             listeners: BTreeSet::new(),
+            listener_looks: Timers::default(),
             connections: Connections::default(),
             queries: Queries::default(),
             neighbours: Neighbours::new(ipoib_address),
@@ -105,6 +109,7 @@ impl Manager {
         };
         self.queries.cancel(Purpose::Route(number));
         self.neighbours.cancel(number);
+        self.listener_looks.cancel(number);
         self.leave_all(host, number);
         if let Some(connection) = id.connection {
             self.connections.abandon(host, connection);
@@ -143,6 +148,7 @@ impl Manager {
 
     pub(crate) fn next_deadline(&self) -> Option<Duration> {
         let deadlines = [
+            self.listener_looks.next_deadline(),
             self.connections.next_deadline(),
             self.queries.next_deadline(),
             self.neighbours.next_deadline(),
@@ -152,6 +158,7 @@ impl Manager {
 
     /// Does what time has made due.
     pub(crate) fn expire(&mut self, host: &mut impl Host) {
+        self.look_for_listeners(host);
         self.connections.expire(host);
         while let Some((purpose, failure)) = self.queries.expire(host) {
             self.answered(host, purpose, failure);

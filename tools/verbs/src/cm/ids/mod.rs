@@ -2,6 +2,7 @@
 
 mod binding;
 mod connecting;
+mod early;
 mod ethernet;
 mod identifier;
 mod manager;

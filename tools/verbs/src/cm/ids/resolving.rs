@@ -20,14 +20,14 @@ use crate::cm::wire::{Mad, PathRecord};
 const LEAST_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Id {
+    pub(super) fn find_listener(&self, host: &mut impl Host) -> Option<Location> {
+        host.find_listener(self.destination?.service(self.space))
+    }
+
     /// Where a request for a destination on this machine goes now. With no listener it goes to our own
     /// port, which rejects it.
     pub(super) fn listener(&self, host: &mut impl Host, port: &Port) -> Location {
-        let service = self
-            .destination
-            .map(|destination| destination.service(self.space));
-        let found = service.and_then(|service| host.find_listener(service));
-        found.unwrap_or(Location {
+        self.find_listener(host).unwrap_or(Location {
             gid: port.gid,
             lid: port.lid,
         })
