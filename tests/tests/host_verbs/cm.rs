@@ -36,6 +36,7 @@ fn the_scenarios_pass() {
         "addresses",
         "ports_and_death",
         "channels",
+        "closing_under_a_waiter",
         "edge_triggered",
         "signal_handler",
         "many_at_once",

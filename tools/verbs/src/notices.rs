@@ -15,9 +15,15 @@ use crate::error::{Error, Result};
 use crate::lock;
 use crate::shield::TsanIgnore;
 
-// Programs stop a waiting thread with `pthread_cancel`, which unwinds out of this call.
+// Programs stop a waiting thread with `pthread_cancel`, which unwinds out of these calls.
 unsafe extern "C-unwind" {
     fn recv(socket: c_int, buffer: *mut c_void, length: usize, flags: c_int) -> isize;
+    safe fn pause() -> c_int;
+}
+
+/// Waits until a signal has been handled, and returns -1 with `errno` set.
+pub(crate) fn await_signal() -> isize {
+    pause() as isize
 }
 
 /// Waits for a byte on a socket and leaves it there. Returns 1, 0 at the end, or -1 with `errno` set.

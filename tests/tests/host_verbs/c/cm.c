@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 
@@ -292,6 +293,53 @@ static void channels(void)
 	CHECK(dup2(ends[1], number) == number && write(number, "x", 1) == 1 && read(ends[0], &byte, 1) == 1);
 }
 
+static volatile pid_t waiting_thread;
+
+static void *take_one_event(void *unused)
+{
+	struct rdma_cm_event *event;
+
+	waiting_thread = gettid();
+	CHECK(!rdma_get_cm_event(channel, &event) && !rdma_ack_cm_event(event));
+	return unused;
+}
+
+static bool is_in_recv(pid_t thread)
+{
+	char path[64];
+	FILE *file;
+	int call = -1;
+
+	snprintf(path, sizeof(path), "/proc/self/task/%d/syscall", thread);
+	CHECK((file = fopen(path, "r")));
+	bool is_in_call = fscanf(file, "%d", &call) == 1;
+	fclose(file);
+	return is_in_call && call == SYS_recvfrom;
+}
+
+/* As rping does at its end. The waiting thread gets the event or goes on waiting, but gets no error. */
+static void closing_under_a_waiter(void)
+{
+	for (int round = 0; round < 200; round++) {
+		struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+		pthread_t waiter;
+
+		waiting_thread = 0;
+		CHECK(!pthread_create(&waiter, NULL, take_one_event, NULL));
+		while (!waiting_thread || !is_in_recv(waiting_thread))
+			usleep(100);
+		/* So that waking it does not preempt this thread. */
+		CHECK(!pthread_setschedparam(waiter, SCHED_BATCH, &(struct sched_param){ 0 }));
+		CHECK(!rdma_resolve_addr(id, NULL, address("127.0.0.1", PORT), PATIENCE_MS));
+		CHECK(!rdma_destroy_id(id));
+		rdma_destroy_event_channel(channel);
+		usleep(1000);
+		pthread_cancel(waiter);
+		CHECK(!pthread_join(waiter, NULL));
+		channel = NULL;
+	}
+}
+
 static void edge_triggered(void)
 {
 	struct rdma_cm_id *ids[] = { new_id(RDMA_PS_TCP), new_id(RDMA_PS_TCP) };
@@ -384,6 +432,7 @@ int main(int count, char **arguments)
 	SCENARIO(addresses);
 	SCENARIO(ports_and_death);
 	SCENARIO(channels);
+	SCENARIO(closing_under_a_waiter);
 	SCENARIO(edge_triggered);
 	SCENARIO(signal_handler);
 	SCENARIO(many_at_once);

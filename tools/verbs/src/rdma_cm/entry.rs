@@ -10,6 +10,7 @@ use super::service;
 use crate::adapter::Adapter;
 use crate::error::{Result, or_minus_one, require};
 use crate::node;
+use crate::notices::await_signal;
 use crate::signals::SignalsBlocked;
 
 #[inline]
@@ -32,17 +33,26 @@ pub(crate) fn open(flags: c_int) -> Result<OwnedFd> {
 /// # Safety
 /// The addresses in the command must be what `<rdma/rdma_user_cm.h>` says they are.
 pub(crate) unsafe fn command(descriptor: c_int, bytes: &[u8]) -> isize {
+    let channel = CHANNELS.inode(descriptor);
+    let mut has_waited = false;
     loop {
+        // Another thread may destroy the id whose event woke us, and close the channel, as rping does when
+        // it exits. On Linux the wait then goes on.
+        let is_abandoned = || has_waited && CHANNELS.inode(descriptor) != channel;
         // SAFETY: as the caller promises.
-        let attempt = || unsafe { run(descriptor, bytes) }.map(|outcome| outcome as c_int);
+        let attempt = || match unsafe { run(descriptor, bytes) } {
+            Err(_) if is_abandoned() => Ok(Outcome::NoEventYet as c_int),
+            outcome => outcome.map(|outcome| outcome as c_int),
+        };
         match or_minus_one("RDMA CM", attempt) {
             -1 => return -1,
             done if done == Outcome::Done as c_int => return bytes.len() as isize,
             _ => {}
         }
-        if !node::await_readable(descriptor, "RDMA CM") {
-            return -1;
+        if is_abandoned() || !node::await_readable(descriptor, "RDMA CM") {
+            return if is_abandoned() { await_signal() } else { -1 };
         }
+        has_waited = true;
     }
 }
 
