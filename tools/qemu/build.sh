@@ -67,9 +67,6 @@ configure() (
     # pSeries does not link without USB, nor start without NVDIMM.
     printf 'CONFIG_%s=y\n' PSERIES USB NVDIMM VIRTIO_PCI VIRTIO_BLK \
         >"$tree/configs/devices/ppc64-softmmu/ehca.mak"
-    grep -q spapr_ehca "$tree/hw/ppc/meson.build" ||
-        sed -i "/^hw_arch += /i ppc_ss.add(files('spapr_ehca.c', 'spapr_ehca_link.c'))" \
-            "$tree/hw/ppc/meson.build"
     mkdir -p "$tree/out" && cd "$tree/out" &&
         ../configure --target-list=ppc64-softmmu --prefix=/usr --with-git-submodules=ignore \
             --without-default-features --without-default-devices \
@@ -158,6 +155,9 @@ fi
 for file in "$here"/spapr_ehca*.[ch] "$here/../capi/include/ehca.h"; do
     install -C -m 644 "$file" "$tree/hw/ppc"
 done
+sources="ppc_ss.add(files('spapr_ehca.c', 'spapr_ehca_link.c', 'spapr_ehca_migration.c'))"
+grep -qxF "$sources" "$tree/hw/ppc/meson.build" ||
+    sed -i -e /spapr_ehca/d -e "/^hw_arch += /i $sources" "$tree/hw/ppc/meson.build"
 [[ -e $tree/out/configured ]] || step "Configuring" configure
 step "Compiling" "build_$form"
 echo "$program"
