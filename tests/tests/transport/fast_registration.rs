@@ -248,6 +248,8 @@ fn a_type_2_window_serves_one_queue_pair_and_ends_with_it() -> Result<()> {
         Rights::REMOTE_READ,
     )?;
     let grant = grant.zero_based();
+    let refusal = near.qp.post(Work::bind_type_2(&grant)).unwrap_err();
+    assert!(refusal.to_string().contains("different adapters"));
     other.post(Work::bind_type_2(&grant))?;
     assert_eq!(b.cq.wait()?.ok()?.operation, Operation::BIND_TYPE_2);
     // The binding keeps the memory.

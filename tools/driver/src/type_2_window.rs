@@ -27,9 +27,10 @@ pub struct Type2Window {
 }
 
 /// What a [`Type2Window`] is to grant. [`Work::bind_type_2`](crate::Work::bind_type_2) puts it in effect.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Grant {
     pub(crate) request: Bind,
+    pub(crate) pd: Pd,
 }
 
 impl Type2Window {
@@ -79,7 +80,8 @@ impl Type2Window {
             lkey: region.lkey().into(),
             ..Bind::default()
         };
-        Ok(Grant { request })
+        let pd = self.pd.clone();
+        Ok(Grant { request, pd })
     }
 
     /// Its handle, for raw hypercalls.

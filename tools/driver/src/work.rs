@@ -330,7 +330,10 @@ impl<'a> Work<'a> {
                 context.require_same(mapping.pd().context())?;
                 ring.put(offset + FastRegister::LAYOUT.base, &mapping.request);
             }
-            Target::Grant(grant) => ring.put(offset + Bind::LAYOUT.base, &grant.request),
+            Target::Grant(grant) => {
+                context.require_same(grant.pd.context())?;
+                ring.put(offset + Bind::LAYOUT.base, &grant.request);
+            }
         }
         ring.put(offset, &header);
         Ok(())
