@@ -69,6 +69,8 @@ fn a_bad_file_is_refused_by_name_and_the_old_output_is_left_whole() {
         0
     );
     floats(&[4], &[0.0; 4]).save(&path("flat.npy")).unwrap();
+    let field = floats(&[2, 2, 2, 2, 4, 3, 2], &[0.0; 384]);
+    field.save(&path("field.npy")).unwrap();
     floats(&[0], &[]).save(&path("empty.npy")).unwrap();
     Array {
         element: Element::I32,
@@ -110,6 +112,7 @@ fn a_bad_file_is_refused_by_name_and_the_old_output_is_left_whole() {
             "halo --input a.npy --lattice 2x2x2x2",
             r#""a.npy" has 16 bytes"#,
         ),
+        ("halo --input field.npy --ls 2", "--ls disagrees"),
         ("halo --input whole.npy", "f32 or f64"),
     ] {
         let (status, said) = ehca(folder.path(), &format!("{arguments} --output out.npy"));
@@ -136,6 +139,7 @@ fn a_script_loads_and_saves_arrays() {
             r#"load_array("a.npy", I32)"#,
             "holds f32 of shape [2, 2], not i32",
         ),
+        (r#"load_array(".", I32)"#, "is not a plain file"),
         (
             r#"save_array("sum.npy", F32, array(F32, 1, 2), 3)"#,
             "8 bytes are not f32 of shape [3]",

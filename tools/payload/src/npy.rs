@@ -84,7 +84,8 @@ impl Array {
     pub fn save(&self, path: &Path) -> io::Result<()> {
         let replace = || {
             let path = path.canonicalize().unwrap_or(path.into());
-            if path.metadata().is_ok_and(|old| !old.is_file()) {
+            let old = path.metadata().ok();
+            if old.as_ref().is_some_and(|old| !old.is_file()) {
                 return Err(refusal("it is not a plain file"));
             }
             let folder = path.parent().filter(|it| !it.as_os_str().is_empty());
@@ -92,6 +93,9 @@ impl Array {
             let mut new = new
                 .permissions(Permissions::from_mode(0o666))
                 .tempfile_in(folder.unwrap_or(Path::new(".")))?;
+            if let Some(old) = old {
+                new.as_file().set_permissions(old.permissions())?;
+            }
             self.write(BufWriter::new(&mut new))?;
             new.persist(path).map(drop).map_err(|failure| failure.error)
         };
@@ -332,6 +336,16 @@ mod tests {
             let said = Array::read(&file[..], 100).unwrap_err().to_string();
             assert!(said.contains(reason), "{reason}: {said}");
         }
+    }
+
+    #[test]
+    fn a_replaced_file_keeps_its_permissions() {
+        let array = Array::read(&file("'<i4'", "False", "(1,)", &[7; 4])[..], 100).unwrap();
+        let private = tempfile::NamedTempFile::new().unwrap();
+        array.save(private.path()).unwrap();
+        let permissions = private.path().metadata().unwrap().permissions();
+        assert_eq!(permissions.mode() & 0o777, 0o600);
+        assert_eq!(Array::load(private.path(), 100).unwrap(), array);
     }
 
     #[test]

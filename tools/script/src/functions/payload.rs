@@ -143,6 +143,10 @@ fn decode(call: &mut Call<'_>) -> Outcome<Value> {
 
 fn load_array(call: &mut Call<'_>) -> Outcome<Value> {
     let (file, element) = (call.get("file").memory().text()?, element(call));
+    // Opening a FIFO would wait for a writer, and could not be interrupted.
+    if Path::new(&file).metadata().is_ok_and(|it| !it.is_file()) {
+        fail!("{file:?} is not a plain file");
+    }
     let array = Array::load(Path::new(&file), MAX_MEMORY as usize)?;
     if array.element != element {
         fail!("{file:?} holds {array}, not {element}");

@@ -33,9 +33,9 @@ pub(crate) struct Args {
     /// Layers in a face: 1 or 3
     #[arg(long, default_value_t = 1)]
     depth: u32,
-    /// The extent of a fifth dimension
-    #[arg(long, default_value_t = 1)]
-    ls: u32,
+    /// The extent of a fifth dimension [default: 1, or from the inputs' shape]
+    #[arg(long)]
+    ls: Option<u32>,
     /// Count the fifth coordinate towards parity
     #[arg(long)]
     parity_5d: bool,
@@ -78,8 +78,12 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
             )
         }
         (None, Some(inputs)) => inputs.lattice(args.fermion)?,
-        (lattice, _) => (lattice.unwrap_or([16; 4]), args.ls),
+        (lattice, _) => (lattice.unwrap_or([16; 4]), args.ls.unwrap_or(1)),
     };
+    anyhow::ensure!(
+        args.ls.is_none_or(|given| given == ls),
+        "--ls disagrees with the inputs' shape, which gives {ls}"
+    );
     let mut layout = Layout::new(args.fermion, lattice);
     (layout.depth, layout.ls, layout.parity_5d) = (args.depth, ls, args.parity_5d);
     (layout.parity, layout.precision) = (args.parity.unwrap_or(parity), precision);
