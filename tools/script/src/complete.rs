@@ -5,7 +5,7 @@ use ehca_mmio::LAYOUTS;
 use crate::check::{Checker, Scope, member_names};
 use crate::functions::{self, Given, Reach};
 use crate::names::{self, GLOBAL_SETS, Set, meaning};
-use crate::syntax::{self, Action, KEYWORDS};
+use crate::syntax::{self, Action, KEYWORDS, UNRESERVED_KEYWORDS};
 use crate::types::Type;
 
 /// Completes names for a shell. [`Session::completer`](crate::Session::completer) makes one.
@@ -103,6 +103,7 @@ impl Completer {
             names.extend(
                 KEYWORDS
                     .iter()
+                    .chain(UNRESERVED_KEYWORDS)
                     .chain(&["help", "quit"])
                     .map(|&word| word.into()),
             );

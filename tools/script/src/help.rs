@@ -7,6 +7,7 @@ use crate::check::member_names;
 use crate::functions::{self, Function, Reach};
 use crate::names::{self, Set, Word, meaning, suggest};
 use crate::show;
+use crate::syntax::{KEYWORDS, UNRESERVED_KEYWORDS};
 use crate::types::{Format, Type};
 
 const OPCODES: Set = Set::of(Opcode::CONSTANTS);
@@ -36,9 +37,13 @@ pub fn help(topic: &str) -> Result<String, String> {
         .trim_end_matches(['(', ')', ':'])
         .to_ascii_lowercase();
     let named = |name: &str| name == topic;
+    let is_keyword = KEYWORDS
+        .iter()
+        .chain(UNRESERVED_KEYWORDS)
+        .any(|it| named(it));
     let block = BLOCKS.iter().find(|block| named(block.name));
     let pages: Vec<_> = [
-        (topic.is_empty() || crate::syntax::KEYWORDS.contains(&&*topic)).then(overview),
+        (topic.is_empty() || is_keyword).then(overview),
         named("names").then(index),
         functions::find(&topic).map(function),
         names::word(&topic).map(word),
@@ -237,6 +242,7 @@ mod tests {
                 "{topic}"
             );
         }
+        assert_eq!([help("test"), help("include")], [help(""), help("repeat")]);
         assert!(help("rrva0").unwrap_err().ends_with("`qpedx_rrva0`"));
     }
 

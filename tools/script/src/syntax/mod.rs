@@ -5,7 +5,7 @@ mod parser;
 
 pub(crate) use lexer::lines;
 pub use parser::is_unfinished;
-pub(crate) use parser::{KEYWORDS, parse};
+pub(crate) use parser::{KEYWORDS, UNRESERVED_KEYWORDS, parse};
 
 #[derive(Debug)]
 pub(crate) struct Statement {

@@ -13,6 +13,9 @@ pub(crate) const KEYWORDS: &[&str] = &[
     "contains",
 ];
 
+/// Words that start a statement but are not reserved, since `poke 1` scripts may use them as names.
+pub(crate) const UNRESERVED_KEYWORDS: &[&str] = &["test", "include"];
+
 /// How tightly a comparison binds. See [`operator`].
 const COMPARING: u8 = 3;
 
