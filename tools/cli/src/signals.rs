@@ -22,13 +22,17 @@ pub(crate) fn set_of(signals: &[c_int]) -> sigset_t {
     }
 }
 
+/// Says whether SIGHUP was ignored already, as it is under `nohup`.
+fn ignore_hangups() -> bool {
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(SIGHUP, libc::SIG_IGN) == libc::SIG_IGN }
+}
+
 /// Blocks SIGINT, SIGTERM and SIGHUP, and returns a descriptor that is readable once one has come.
 /// Call it before any thread starts.
 pub(crate) fn stop_requests() -> io::Result<OwnedFd> {
-    // SAFETY: ignoring a signal installs no handler.
-    let was_ignored = unsafe { libc::signal(SIGHUP, libc::SIG_IGN) } == libc::SIG_IGN;
     // A blocked signal arrives even if it is ignored, so SIGHUP is left out under `nohup`.
-    let signals = match was_ignored {
+    let signals = match ignore_hangups() {
         true => set_of(&[SIGINT, SIGTERM]),
         false => set_of(&[SIGINT, SIGTERM, SIGHUP]),
     };
@@ -48,8 +52,10 @@ pub(crate) fn catch_stop_requests() {
         IS_STOP_REQUESTED.store(true, Ordering::Relaxed);
     }
     for signal in [SIGHUP, SIGINT, SIGTERM] {
-        // SAFETY: the handler only stores to an atomic.
-        unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
+        if signal != SIGHUP || !ignore_hangups() {
+            // SAFETY: the handler only stores to an atomic.
+            unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
+        }
     }
 }
 
