@@ -126,6 +126,9 @@ fn bad_lines_get_errors_and_an_endless_one_is_cut_off() {
 fn a_call_that_wakes_the_server_is_given_the_present_time() {
     let served = serve();
     let guest = vfio_user::Client::connect(&served.socket).unwrap();
+    // A round trip on another socket, so that the turn which served the handshake is over.
+    let mut control = control::Client::connect(&served.directory).unwrap();
+    control.status().unwrap();
     let (trace, sleep) = (served.subnet.trace(), Duration::from_millis(50));
     let before = served.subnet.now();
     std::thread::sleep(sleep);

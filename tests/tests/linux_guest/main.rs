@@ -49,6 +49,9 @@ fn linux_guest_pair_runs_stock_tools_and_recovers() {
     step("ibv_devinfo", || [&old, &new].map(stock::devinfo));
     step("ping-pongs", || stock::ping_pongs(&old, &new));
     step("perftest", || stock::perftest(&new, &old));
+    step("perftest -R", || {
+        stock::perftest_with_rdma_cm(&lab, &new, &old)
+    });
     step("rping", || stock::rping(&old, &new));
     step("IPoIB", || stock::ipoib(&old, &new));
     step("payload", || reduced_payload_arrives(&lab, &new));

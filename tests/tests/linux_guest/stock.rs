@@ -1,6 +1,11 @@
 //! Debian's RDMA programs, unmodified.
 
+use std::time::Duration;
+
+use ehca_device::{Action, Fault};
 use ehca_guest::{Guest, Job};
+
+use crate::lab::Lab;
 
 /// Both the ping-pongs and perftest exchange addresses over TCP on this port, here through IPoIB.
 const PORT: u16 = 18515;
@@ -65,12 +70,26 @@ pub(crate) fn perftest(server: &Guest, client: &Guest) {
         "ib_write_lat",
         "ib_read_lat",
         "ib_atomic_lat -A CMP_AND_SWAP",
-        "ib_write_bw -R",
     ] {
-        let [_, printed] = between(server, client, &format!("{program} -F -n 50"));
-        let is_result = |line: &str| line.split_whitespace().nth(1) == Some("50");
-        assert!(printed.lines().any(is_result), "{printed}");
+        one_perftest(server, client, program);
     }
+}
+
+/// Its server tells the client to connect before it listens. Slow management datagrams keep the
+/// client from winning that race when the server's QEMU has to wait for a CPU.
+pub(crate) fn perftest_with_rdma_cm(lab: &Lab, server: &Guest, client: &Guest) {
+    let mut control = lab.control();
+    let slow = Fault::new(Action::Delay(Duration::from_millis(300))).qp(1);
+    control.inject(slow).unwrap();
+    one_perftest(server, client, "ib_write_bw -R");
+    assert!(lab.status().faults[0].fired > 0);
+    control.clear_faults().unwrap();
+}
+
+fn one_perftest(server: &Guest, client: &Guest, program: &str) {
+    let [_, printed] = between(server, client, &format!("{program} -F -n 50"));
+    let is_result = |line: &str| line.split_whitespace().nth(1) == Some("50");
+    assert!(printed.lines().any(is_result), "{printed}");
 }
 
 /// RDMA CM: address and route resolution, then the kernel's connection manager on QP1.
