@@ -31,7 +31,7 @@ pub(crate) const VERSION_1: Offer = Offer {
 };
 
 /// The most that a recording may name. The pace is bounded so that one event's work is.
-const MOST: Offer = Offer {
+const MAX_OFFER: Offer = Offer {
     pace: Pace {
         send_window: 64,
         turn: 256,
@@ -83,8 +83,8 @@ macro_rules! members {
         /// Sets one member, unless this release lacks it or cannot offer that value.
         pub(crate) fn set(offer: &mut Offer, name: &str, number: u64) -> Option<()> {
             match name {
-                $(stringify!($name) => offer.$name = Member::parse(number, MOST.$name)?,)*
-                $(stringify!($paced) => offer.pace.$paced = Member::parse(number, MOST.pace.$paced)?,)*
+                $(stringify!($name) => offer.$name = Member::parse(number, MAX_OFFER.$name)?,)*
+                $(stringify!($paced) => offer.pace.$paced = Member::parse(number, MAX_OFFER.pace.$paced)?,)*
                 _ => return None,
             }
             Some(())
@@ -104,7 +104,7 @@ mod tests {
     #[test]
     fn this_release_can_offer_what_it_records_and_what_the_first_did() {
         for named in [Offer::CURRENT, VERSION_1] {
-            let mut offer = MOST;
+            let mut offer = MAX_OFFER;
             for (name, number) in describe(&named) {
                 assert_eq!(set(&mut offer, name, number), Some(()), "{name}");
             }

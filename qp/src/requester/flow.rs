@@ -14,7 +14,7 @@ use crate::{MAX_BURST, Psn, QueuePair, Transport};
 const FIRST_WINDOW: u32 = 32;
 const LEAST_WINDOW: u32 = 4;
 /// The largest window, in bytes.
-const MOST_BYTES: u32 = 2 << 20;
+const MAX_WINDOW_BYTES: u32 = 2 << 20;
 /// What a round trip adds to the window after the first loss. Before that it doubles.
 const GROWTH: u32 = 4;
 /// The most response packets that one read request asks for.
@@ -164,8 +164,8 @@ impl QueuePair {
             self.requester.flow = is_remote.then(|| {
                 Box::new(Flow {
                     window: FIRST_WINDOW,
-                    threshold: MOST_BYTES / self.mtu,
-                    most: MOST_BYTES / self.mtu,
+                    threshold: MAX_WINDOW_BYTES / self.mtu,
+                    most: MAX_WINDOW_BYTES / self.mtu,
                     credit: 0,
                     is_used: false,
                     fetches: VecDeque::new(),

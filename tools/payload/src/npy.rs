@@ -15,7 +15,7 @@ use crate::Element;
 /// NumPy's own limit.
 const LONGEST_HEADER: usize = 10_000;
 /// A plain array's header opens two brackets. Many more would make the parser recurse deeply.
-const MOST_BRACKETS: usize = 8;
+const MAX_BRACKETS: usize = 8;
 /// The size of a complex f64.
 const LARGEST_VALUE: u64 = 16;
 
@@ -196,7 +196,7 @@ fn read_header(file: &mut impl Read) -> io::Result<NpyHeader> {
         )));
     }
     let text = take(length)?;
-    if text.iter().filter(|byte| b"([{".contains(byte)).count() > MOST_BRACKETS {
+    if text.iter().filter(|byte| b"([{".contains(byte)).count() > MAX_BRACKETS {
         return Err(refusal("it holds records, and not plain numbers"));
     }
     let text = String::from_utf8_lossy(&text);

@@ -12,7 +12,7 @@ use crate::adapter::Adapter;
 use crate::shield::shielded;
 
 /// A program that provokes failures on purpose should not be drowned in them.
-const MOST_MESSAGES: u32 = 10;
+const MAX_MESSAGES: u32 = 10;
 
 /// The status's name, and what to look at.
 fn advice(status: u32) -> Option<(&'static str, &'static str)> {
@@ -60,7 +60,7 @@ pub(crate) fn failed_completion(adapter: &Adapter, wc: ibv_wc) {
     let Some((status, advice)) = advice(wc.status).filter(|_| log::log_enabled!(level)) else {
         return;
     };
-    let add_one = |count| (count < MOST_MESSAGES).then_some(count + 1);
+    let add_one = |count| (count < MAX_MESSAGES).then_some(count + 1);
     if (MESSAGES.try_update(Ordering::Relaxed, Ordering::Relaxed, add_one)).is_err() {
         return;
     }

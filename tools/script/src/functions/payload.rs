@@ -14,7 +14,7 @@ use crate::memory::View;
 use crate::types::{NUMBER, Type, one_of};
 use crate::value::Value;
 
-const MOST_DECODED: usize = 256;
+const MAX_DECODED: usize = 256;
 
 choices! {
     ELEMENT = "element", ELEMENTS: Element {
@@ -112,10 +112,10 @@ fn array(call: &mut Call<'_>) -> Outcome<Value> {
 fn decode(call: &mut Call<'_>) -> Outcome<Value> {
     let (element, memory) = (element(call), call.get("memory").memory());
     if !memory.length.is_multiple_of(element.size())
-        || memory.length / element.size() > MOST_DECODED
+        || memory.length / element.size() > MAX_DECODED
     {
         fail!(
-            "{} bytes are not up to {MOST_DECODED} whole elements of {element}",
+            "{} bytes are not up to {MAX_DECODED} whole elements of {element}",
             memory.length
         );
     }

@@ -25,7 +25,7 @@ const QKEY: u64 = 0x1111_1111;
 /// What an entry of each kind of ring counts against the memory limit.
 const WQE_SIZE: u64 = 256;
 const CQE_SIZE: u64 = 64;
-const MOST_24_BITS: u32 = 0xff_ffff;
+const MAX_24_BITS: u32 = 0xff_ffff;
 
 pub(crate) struct Cq {
     pub(crate) queue: driver::Cq,
@@ -53,7 +53,7 @@ fn attributes() -> impl Iterator<Item = (&'static Member, QpMask)> {
 fn with_settings(function: Function) -> Function {
     let numbers = [
         ("port", 2),
-        ("psn", MOST_24_BITS),
+        ("psn", MAX_24_BITS),
         ("timeout", 31),
         ("retry_count", 7),
         ("rnr_retry_count", 7),
@@ -108,7 +108,7 @@ pub(super) fn functions() -> Vec<Function> {
                 .takes("lid", NUMBER)
                 .most(u16::MAX)
                 .takes("number", NUMBER)
-                .most(MOST_24_BITS)
+                .most(MAX_24_BITS)
                 .option("gid", Type::Memory),
         )
         .about("Takes one queue pair to RTS, aimed at somebody else's, such as a guest's. Both directions start at `psn`. `grh=1` needs the peer's `gid`."),

@@ -7,7 +7,7 @@ use super::{Fabric, World};
 use crate::error::{Outcome, fail};
 
 /// Far more than any transfer within the memory limit takes.
-const MOST_STEPS: u32 = 1 << 22;
+const MAX_STEPS: u32 = 1 << 22;
 /// A send may wait for a receive for ever, trying again every few microseconds, which would make a long
 /// wait slow. So after this many tries, each step moves time by at least 1/`STRIDE` of the wait so far.
 const PATIENT_RETRIES: u64 = 20_000;
@@ -43,7 +43,7 @@ impl World {
 
     /// Steps until nothing is left to do at `now`, and gives the time of the next timer.
     fn work_at(&mut self, now: Duration, out: &mut dyn Write) -> Outcome<Option<Duration>> {
-        for _ in 0..MOST_STEPS {
+        for _ in 0..MAX_STEPS {
             let own = self.own();
             let step = own.subnet.step(now);
             own.follow(out)?;
@@ -52,7 +52,7 @@ impl World {
             }
             self.check_interrupt()?;
         }
-        fail!("the adapters are still busy after {MOST_STEPS} steps")
+        fail!("the adapters are still busy after {MAX_STEPS} steps")
     }
 
     pub(crate) fn begin_wait(&self, limit: Duration) -> Wait {

@@ -9,7 +9,7 @@ use rustix::mm::{Advice, madvise};
 use crate::error::{Error, Result};
 
 /// A longer range is judged by the process's list of mappings, so that it does not become resident.
-const MOST_TO_POPULATE: usize = 4 << 20;
+const MAX_TO_POPULATE: usize = 4 << 20;
 
 fn not_mapped() -> Error {
     Error::new(libc::EFAULT, "part of the range is not mapped")
@@ -61,7 +61,7 @@ pub(super) fn check(start: *mut c_void, length: usize, is_written: bool) -> Resu
     let populate = |pages| populate_pages(pages, is_written);
     // Linux has had that advice since 5.14.
     let can_populate = populate(pages.start..pages.start).is_ok();
-    if !can_populate || pages.len() > MOST_TO_POPULATE {
+    if !can_populate || pages.len() > MAX_TO_POPULATE {
         match std::fs::read("/proc/thread-self/maps") {
             Ok(maps) => check_mappings(&String::from_utf8_lossy(&maps), pages.clone(), is_written)?,
             Err(_) if can_populate => return populate(pages),

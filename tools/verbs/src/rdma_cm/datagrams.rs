@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use ehca_driver::{Address, Buffer, Completion, GRH_SPACE, Notify, Qp, Result, Work};
 
 /// Past this, datagrams that wait for the send queue are dropped, as a network might drop them.
-const MOST_WAITING: usize = 4096;
+const MAX_WAITING: usize = 4096;
 /// Each datagram that we send fits in this.
 const SEND_SIZE: usize = 256;
 
@@ -57,7 +57,7 @@ impl DatagramQueue {
     }
 
     pub(crate) fn send(&mut self, datagram: Outgoing) -> Result<()> {
-        if self.waiting.len() < MOST_WAITING {
+        if self.waiting.len() < MAX_WAITING {
             self.waiting.push_back(datagram);
         }
         self.flush()

@@ -14,8 +14,8 @@ use crate::error::{Error, Result, require};
 const AGENTS_PER_NODE: u32 = 32;
 const ACKNOWLEDGE_TIME: Duration = Duration::from_secs(2);
 const ASSEMBLY_TIME: Duration = Duration::from_secs(40);
-const MOST_SENDS: usize = 16384;
-const MOST_ASSEMBLIES: usize = 256;
+const MAX_SENDS: usize = 16384;
+const MAX_ASSEMBLIES: usize = 256;
 const CONNECTION_MANAGEMENT: u8 = 7;
 
 #[derive(Clone, Copy, Default)]
@@ -211,7 +211,7 @@ impl Agents {
             mad.depart(agent.port),
             "the directed route does not start at this port",
         )?;
-        if self.sends.len() == MOST_SENDS {
+        if self.sends.len() == MAX_SENDS {
             return Err(Error::new(
                 libc::ENOMEM,
                 "too many requests wait for answers",
@@ -327,7 +327,7 @@ impl Agents {
             .assemblies
             .iter()
             .position(|it| it.first.is_of_exchange(&segment));
-        let is_start = segment.mad.segment == 1 && self.assemblies.len() < MOST_ASSEMBLIES;
+        let is_start = segment.mad.segment == 1 && self.assemblies.len() < MAX_ASSEMBLIES;
         let Some(index) = known.or(is_start.then_some(self.assemblies.len())) else {
             return;
         };

@@ -23,7 +23,7 @@ use crate::node::{self, Descriptors};
 use crate::rdma_cm::{Incoming, Link};
 
 /// Past this, messages for a program that does not read are dropped.
-const MOST_WAITING: usize = 65536;
+const MAX_WAITING: usize = 65536;
 
 pub(super) static DESCRIPTORS: Descriptors = Descriptors::new();
 
@@ -277,7 +277,7 @@ impl Nodes {
             if let Some(node) = self
                 .all
                 .get_mut(&message.node)
-                .filter(|it| it.waiting.len() < MOST_WAITING)
+                .filter(|it| it.waiting.len() < MAX_WAITING)
             {
                 if node.waiting.is_empty() {
                     _ = rustix::net::send(&node.bell, &[0], SendFlags::NOSIGNAL);

@@ -20,7 +20,7 @@ const TIME_WAIT: Duration = Duration::from_secs(2);
 /// How long a connection is remembered after that, which covers all of a peer's retries.
 const LINGER: Duration = Duration::from_secs(70);
 /// The most that are remembered once their owners have gone.
-const MOST_ORPHANS: usize = 8192;
+const MAX_ORPHANS: usize = 8192;
 
 #[derive(Default)]
 pub(in crate::cm) struct Connections {
@@ -198,7 +198,7 @@ impl Connections {
             _ => self.end(host, id),
         }
         self.orphans.push_back(id);
-        if self.orphans.len() > MOST_ORPHANS
+        if self.orphans.len() > MAX_ORPHANS
             && let Some(oldest) = self.orphans.pop_front()
         {
             self.forget(host, oldest);

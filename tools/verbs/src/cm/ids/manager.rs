@@ -18,7 +18,7 @@ use crate::cm::timers::Timers;
 use crate::cm::wire::Mad;
 
 /// The most ids of a process, and the most memberships. librdmacm indexes a table by their numbers.
-const MOST: u32 = 1 << 14;
+const MAX_IDS: u32 = 1 << 14;
 
 /// After any call, take the events and ask for the next deadline.
 pub(crate) struct Manager {
@@ -49,13 +49,13 @@ impl<T> Numbered<T> {
     }
 
     pub(super) fn add(&mut self, value: T) -> Result<u32> {
-        if self.all.len() == MOST as usize {
+        if self.all.len() == MAX_IDS as usize {
             return Err(Refusal(
                 libc::ENOMEM,
                 "a process may have 16,384 ids, and as many memberships",
             ));
         }
-        let mut candidates = (self.last + 1..=2 * MOST).chain(1..);
+        let mut candidates = (self.last + 1..=2 * MAX_IDS).chain(1..);
         self.last = (candidates.find(|it| !self.all.contains_key(it))).expect("there is room");
         self.all.insert(self.last, value);
         Ok(self.last)
