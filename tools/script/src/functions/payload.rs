@@ -111,8 +111,7 @@ fn array(call: &mut Call<'_>) -> Outcome<Value> {
 
 fn decode(call: &mut Call<'_>) -> Outcome<Value> {
     let (element, memory) = (element(call), call.get("memory").memory());
-    if !memory.length.is_multiple_of(element.size())
-        || memory.length / element.size() > MAX_DECODED
+    if !memory.length.is_multiple_of(element.size()) || memory.length / element.size() > MAX_DECODED
     {
         fail!(
             "{} bytes are not up to {MAX_DECODED} whole elements of {element}",
