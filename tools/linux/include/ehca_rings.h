@@ -111,7 +111,7 @@ static inline void ehca_wq_advance(struct ehca_wq *wq)
 		wq->slot = 0;
 }
 
-/* Hands the entries to the device. This traps only if the device is asleep. */
+/* Hands the entries to the device. The doorbell traps, so it is rung only if kick is set. */
 static inline void ehca_wq_publish(struct ehca_wq *wq)
 {
 	/* A post that was refused rings no doorbell. */
@@ -119,7 +119,7 @@ static inline void ehca_wq_publish(struct ehca_wq *wq)
 		return;
 	dma_wmb();
 	WRITE_ONCE(*wq->total, cpu_to_be32(wq->head));
-	/* The device sets the flag and then reads the total, so one side sees the other. */
+	/* The device sets kick and then reads the total, so one side sees the other. */
 	mb();
 	if (READ_ONCE(*wq->kick) && !READ_ONCE(*wq->stopped))
 		writeq(0, wq->doorbell);
@@ -305,7 +305,7 @@ static inline void ehca_cq_advance(struct ehca_cq_ring *cq)
 
 static inline void ehca_cq_release(struct ehca_cq_ring *cq)
 {
-	/* The entries have been read before the device may reuse them. */
+	/* Our reads of the entries must finish before the device may reuse them. */
 	smp_store_release(&cq->page->cq.consumed_total, cpu_to_be32(cq->consumed));
 }
 

@@ -62,8 +62,9 @@ erase:
 }
 
 /*
- * A second CQ gives up its ring and is freed. Its memory then lasts as long as the
- * first needs it. The provider moves the unread entries over.
+ * Allocates a donor CQ of the new size, has the device swap the two rings, and frees
+ * the donor's handle. Its memory is kept in uses[0] until the next resize, or until
+ * the CQ is destroyed. The provider copies the unread entries to the new ring.
  */
 static int ehca_resize_cq(struct ib_cq *ibcq, ehca_cq_size entries, struct ib_udata *udata)
 {
@@ -89,12 +90,15 @@ static int ehca_resize_cq(struct ib_cq *ibcq, ehca_cq_size entries, struct ib_ud
 	if (!err) {
 		if (!ehca_free(dev, donor->handle))
 			donor->handle = 0;
-		/* Not the ring's capacity, which rdma-core's test would try to fill. */
+		/*
+		 * The size asked for, not the ring's larger capacity: rdma-core's tests
+		 * post cqe requests to a short send queue.
+		 */
 		ibcq->cqe = entries;
 		swap(cq->queue->uses[0], donor);
 	}
 	mutex_unlock(&cq->resize_lock);
-	/* This is now whichever ring the device does not use. */
+	/* Free the unused ring: the previous donor, or after a failure the new one. */
 	if (donor)
 		ehca_queue_destroy(donor);
 	return err;
@@ -155,7 +159,7 @@ static int ehca_flush_wq(struct ehca_qp *qp, struct ehca_wq *wq, struct ib_wc *w
 	return count;
 }
 
-/* Stands in for a device that has gone, since clients wait for all their work to end. */
+/* Makes flush completions once the device has gone, since clients wait for every request. */
 static int ehca_flush(struct ehca_cq *cq, struct ib_wc *wc, int room)
 {
 	struct xarray *qps = &cq->queue->dev->qps.objects;

@@ -241,7 +241,7 @@ static int ehca_create_ah(struct ib_ah *ibah, struct rdma_ah_init_attr *init,
 		return -EINVAL;
 
 	ah->attr = *attr;
-	/* The core holds the reference to this. */
+	/* Only the core holds a reference to sgid_attr, so our copy must not keep it. */
 	ah->attr.grh.sgid_attr = NULL;
 
 	av->sl = rdma_ah_get_sl(attr);
@@ -261,7 +261,7 @@ static int ehca_create_ah(struct ib_ah *ibah, struct rdma_ah_init_attr *init,
 	return udata ? ib_copy_to_udata(udata, av, sizeof(*av)) : 0;
 }
 
-/* The core sends no query to the subnet administrator, and matches no reply, without this. */
+/* The MAD layer needs this to send SA queries and to match their replies. */
 static int ehca_query_ah(struct ib_ah *ibah, struct rdma_ah_attr *attr)
 {
 	*attr = to_ehca(ah, ibah)->attr;

@@ -31,7 +31,7 @@ static void ehca_cq_event(struct ehca_cq *cq, bool completion)
 	};
 
 	if (completion) {
-		/* The device queues no other event for this CQ until then. */
+		/* Acknowledge the event. Until then the device queues no other for this CQ. */
 		ehca_store(ehca_registers(cq->queue) + EHCA_CQX_EP, 0);
 		if (cq->ib.comp_handler)
 			cq->ib.comp_handler(&cq->ib, cq->ib.cq_context);
@@ -218,7 +218,7 @@ static void ehca_fail_queues(struct ehca_dev *dev)
 	}
 	xa_unlock_irq(&dev->qps.objects);
 
-	/* Handlers expect an interrupt's context, where the soft interrupts they raise get run. */
+	/* Handlers may raise softirqs, as in an interrupt. local_bh_enable() runs those. */
 	local_bh_disable();
 	xa_lock_irq(&dev->cqs.objects);
 	xa_for_each(&dev->cqs.objects, token, cq) {
@@ -283,7 +283,7 @@ static int ehca_add_vector(struct ehca_dev *dev)
 {
 	unsigned int index = dev->ib.num_comp_vectors;
 	struct ehca_eq *eq = &dev->eqs[index];
-	/* A CQ has one event pending at most, and a QP's events need a verb between them. */
+	/* One entry for each CQ, and on the first vector one for each QP as well. */
 	u32 entries = be32_to_cpu(dev->limits.max_cq) + (index ? 0 : be32_to_cpu(dev->limits.max_qp));
 	int err = ehca_eq_create(dev, eq, EHCA_ALLOC_CONTROLS_INTERRUPT_MASK, entries);
 
@@ -350,7 +350,7 @@ void ehca_stop_port_events(struct ehca_dev *dev)
 {
 	cancel_delayed_work_sync(&dev->watchdog);
 	free_irq(dev->neq.irq, dev);
-	/* Clients are about to wait for their sends. */
+	/* Unregistering waits for clients' sends, which must be flushed if the device has gone. */
 	if (!dev->failed)
 		ehca_has_gone(dev);
 }

@@ -41,7 +41,7 @@ int ehca_hypercall(struct ehca_dev *dev, u64 opcode, const u64 *args, size_t cou
 	ehca_store(dev->bar0 + EHCA_BAR0_R3, opcode);
 	for (i = 0; outputs && i < sizeof(*outputs) / sizeof(u64); i++)
 		((u64 *)outputs)[i] = ehca_load(dev->bar0 + EHCA_BAR0_R4 + i * sizeof(u64));
-	/* Read last, so that success vouches for the outputs too. */
+	/* Read last: if the device goes while we read the outputs, this reports it. */
 	code = ehca_load(dev->bar0 + EHCA_BAR0_R3);
 	mutex_unlock(&dev->mailbox_lock);
 
@@ -67,7 +67,7 @@ void ehca_unlock_block(struct ehca_dev *dev)
 /* Once this succeeds, the device no longer touches the resource's memory. */
 int ehca_free(struct ehca_dev *dev, u64 handle)
 {
-	/* Only a CQ looks at r6, which lets a failed one go. */
+	/* r6 = 1 lets a failed CQ be freed. Other resources ignore it. */
 	int err = ehca_call(dev, EHCA_H_FREE_RESOURCE, handle, 1);
 
 	return err == -EIO ? 0 : err;

@@ -28,7 +28,7 @@
 #define EHCA_MAX_VECTORS	15
 #define EHCA_MAX_SGE		32
 #define EHCA_MAX_SRQ_SGE	4
-/* What a UD send of 1 KiB leaves. */
+/* The space after the header and address vector in a UD send entry of 1 KiB. */
 #define EHCA_MAX_INLINE		(1024 - EHCA_WQE_UD_SGE_OFFSET)
 
 /* Events name QPs and SRQs in one space of 25-bit tokens. */
@@ -36,7 +36,7 @@
 #define EHCA_TOKENS		XA_LIMIT(0, EHCA_FIRST_SRQ_TOKEN - 1)
 #define EHCA_SRQ_TOKENS		XA_LIMIT(EHCA_FIRST_SRQ_TOKEN, 2 * EHCA_FIRST_SRQ_TOKEN - 1)
 
-/* Pages that the device reaches one by one and the CPU as a whole. */
+/* Pages that are DMA-mapped one by one, and mapped contiguously for the CPU by vmap(). */
 struct ehca_buffer {
 	void *cpu;
 	struct page **pages;
@@ -58,7 +58,7 @@ struct ehca_mapping {
 struct ehca_queue {
 	struct kref kref;
 	struct ehca_dev *dev;
-	u64 handle;			/* 0 if only the memory is left */
+	u64 handle;			/* 0 if the device's resource is already freed */
 	u64 registers;			/* an offset in BAR2 */
 	struct ehca_buffer memory;	/* starts with a struct ehca_queue_page */
 	struct ehca_queue_info info;
@@ -85,7 +85,7 @@ struct ehca_port {
 	__be16 pkeys[16];
 };
 
-/* Verbs objects by the token that the device reports. Events run under its lock. */
+/* Verbs objects by the token that the device reports. Event handlers run under the xarray's lock. */
 struct ehca_table {
 	struct xarray objects;
 	u32 next;
@@ -106,7 +106,7 @@ struct ehca_dev {
 
 	struct ehca_query_hca limits;
 	struct ehca_port ports[EHCA_MAX_PORTS];
-	struct ehca_eq eqs[EHCA_MAX_VECTORS];	/* the first also has all other events */
+	struct ehca_eq eqs[EHCA_MAX_VECTORS];	/* the first also takes QP and SRQ events */
 	struct ehca_eq neq;
 	struct delayed_work watchdog;
 
@@ -140,7 +140,7 @@ struct ehca_mr {
 	u64 start;
 	int access;
 
-	/* A fast region. */
+	/* A fast-registration region. */
 	__be64 *pages;
 	dma_addr_t pages_dma;
 	u32 page_count;

@@ -27,7 +27,7 @@ static int ehca_negotiate(struct ehca_dev *dev)
 				     EHCA_GET(EHCA_BAR0_MAGIC_VERSION, magic),
 				     EHCA_GET(EHCA_BAR0_MAGIC_VERSION, EHCA_PCI_MAGIC));
 
-	/* A kernel that was left through kexec may have queues running. */
+	/* After a kexec, the previous kernel's queues may still be running. */
 	pci_reset_function_locked(dev->pci);
 
 	missing = EHCA_FEATURES & ~ehca_load(dev->bar0 + EHCA_BAR0_FEATURES);
@@ -38,7 +38,7 @@ static int ehca_negotiate(struct ehca_dev *dev)
 	return 0;
 }
 
-/* All that this takes is given back when the driver is unbound. */
+/* All of these resources are device-managed, so unbinding the driver releases them. */
 static int ehca_attach(struct ehca_dev *dev)
 {
 	struct pci_dev *pci = dev->pci;

@@ -10,7 +10,7 @@
 	 IB_ACCESS_REMOTE_ATOMIC | IB_ACCESS_MW_BIND | IB_ZERO_BASED | IB_ACCESS_HUGETLB | \
 	 IB_ACCESS_OPTIONAL)
 
-/* The length of a fast region is its most pages. */
+/* For a fast-registration region, length is the maximum number of pages. */
 static struct ehca_mr *ehca_mr_create(struct ib_pd *pd, u64 iova, u64 length, int access,
 				      u8 page_size)
 {

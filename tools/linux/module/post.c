@@ -36,7 +36,7 @@ static int ehca_write_send(struct ehca_qp *qp, const struct ib_send_wr *wr)
 		ehca_set_invalidation(wqe, wr->ex.invalidate_rkey);
 	if (wr->opcode == IB_WR_REG_MR)
 		ehca_set_registration(wqe, reg_wr(wr));
-	/* Clients leave the scatter list of these undefined. */
+	/* For these opcodes, clients may leave sg_list and num_sge uninitialised. */
 	if (wr->opcode == IB_WR_REG_MR || wr->opcode == IB_WR_LOCAL_INV)
 		return 0;
 

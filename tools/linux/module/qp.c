@@ -237,7 +237,7 @@ static int ehca_destroy_qp(struct ib_qp *ibqp, struct ib_udata *udata)
 
 	/* Its process may still be posting, if the module is being unloaded. */
 	ehca_queue_stop(qp->queue);
-	/* The queue may outlive this call, but its work must not. */
+	/* A mapping may keep the device's QP allocated after this call, so stop its work. */
 	ehca_set_attribute(qp->queue, QP_STATE, qp_state, EHCA_QP_STATE_RESET);
 	xa_erase_irq(&dev->qps.objects, qp->token);
 	if (READ_ONCE(dev->failed))

@@ -46,8 +46,8 @@ int ehca_buffer_alloc(struct ehca_dev *dev, struct ehca_buffer *buffer, unsigned
 		buffer->pages[buffer->count] = page;
 		buffer->dma[buffer->count++] = dma;
 		/*
-		 * A ring behind a bounce buffer would never be seen to change. An IOMMU
-		 * may ask for syncs too, but it never bounces a whole page.
+		 * Rings are never synced, so one in a bounce buffer cannot work. Behind an
+		 * IOMMU dma_need_sync() may be true too, but a whole page is never bounced.
 		 */
 		if (!device_iommu_mapped(device) && dma_need_sync(device, dma))
 			goto fail;
@@ -164,7 +164,7 @@ struct ehca_queue *ehca_queue_create(struct ehca_dev *dev, u64 handle, u64 regis
 	return ERR_PTR(err);
 }
 
-/* Keeps another queue for as long as this one exists. */
+/* Holds a reference to another queue until this one is released. */
 void ehca_queue_use(struct ehca_queue *queue, unsigned int index, struct ehca_queue *other)
 {
 	kref_get(&other->kref);
@@ -264,7 +264,7 @@ static void ehca_mmap_free(struct rdma_user_mmap_entry *entry)
 	ehca_queue_put(container_of(entry, struct ehca_mapping, entry)->queue);
 }
 
-/* The core unmaps the register pages itself. Having this lets the device go while in use. */
+/* Lets the device be removed while contexts are open. The core unmaps the register pages. */
 static void ehca_disassociate_ucontext(struct ib_ucontext *context)
 {
 }

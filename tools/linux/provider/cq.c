@@ -39,7 +39,7 @@ static int ehca_poll_one(struct ehca_cq *cq, struct ibv_wc *wc)
 		srq->rq.tail++;
 		pthread_spin_unlock(&srq->lock);
 	}
-	/* Before the caller can post again, or a queue sized to fit exactly could overrun. */
+	/* Release the slot before the caller can post again, or an exactly sized CQ could overrun. */
 	ehca_cq_release(&cq->ring);
 	return 0;
 }
@@ -171,8 +171,8 @@ static struct ibv_cq *ehca_create_cq(struct ibv_context *context, int entries,
 }
 
 /*
- * The device starts at the first slot of the new ring, and keeps off as many slots as were
- * unread. So those entries go at its end, as if they were the last of the lap before.
+ * The device starts at the first slot of the new ring, and counts the unread entries against
+ * its capacity. So they are copied to the ring's end, as the last entries of the previous lap.
  */
 static void ehca_move_ring(struct ehca_cq_ring *ring, struct ehca_cqe *entries, uint32_t slots)
 {
@@ -223,8 +223,9 @@ static int ehca_resize_cq(struct ibv_cq *ibv_cq, int entries)
 	int err;
 
 	/*
-	 * Hardware has completed a short request by the time its program can resize. Our adapter
-	 * may be waiting for a CPU, but takes up what was posted before it answers any query.
+	 * Programs expect short requests to have completed by now, as they would on hardware,
+	 * but the emulator may be waiting for a CPU. It handles posted work before it answers
+	 * any query, so a query brings the count of unread entries up to date.
 	 */
 	err = ibv_query_port(ibv_cq->context, 1, &port);
 	if (err)

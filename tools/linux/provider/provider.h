@@ -132,7 +132,7 @@ static inline void *ehca_made(void *object, int err)
 	return NULL;
 }
 
-/* The end of a destructor. */
+/* The end of a destructor: frees the object unless err is set, and returns err. */
 static inline int ehca_gone(void *object, int err)
 {
 	if (!err)

@@ -95,7 +95,7 @@ static struct ibv_qp *ehca_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr 
 	struct ibv_qp_init_attr_ex extended = { .comp_mask = IBV_QP_INIT_ATTR_PD, .pd = pd };
 	struct ibv_qp *qp;
 
-	/* The extended structure starts with the plain one, whose padding is its comp_mask. */
+	/* The extended structure starts with the plain one, but comp_mask overlaps its padding. */
 	memcpy(&extended, attr, offsetof(struct ibv_qp_init_attr_ex, comp_mask));
 	qp = ehca_create_qp_ex(pd->context, &extended);
 	if (qp)
