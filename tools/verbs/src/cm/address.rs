@@ -7,7 +7,7 @@ use ehca_driver::device::vfio_user::directory::Service;
 
 pub(crate) const AF_IB: u16 = 27;
 
-/// The port spaces. A service ID is one of these above a 16-bit port.
+/// The port spaces (`RDMA_PS_*`). A service ID is a port space followed by a 16-bit port.
 pub(super) mod space {
     pub(crate) const IPOIB: u16 = 0x0002;
     pub(crate) const TCP: u16 = 0x0106;
@@ -79,7 +79,7 @@ impl Address {
         self.host().is_unspecified() || self.host().is_loopback()
     }
 
-    /// The address of this family that leaves everything open.
+    /// The wildcard address of the same family, with port 0.
     pub(super) fn unspecified(&self) -> Self {
         match *self {
             Self::Ip(SocketAddr::V4(_)) => Self::Ip((Ipv4Addr::UNSPECIFIED, 0).into()),
@@ -107,7 +107,7 @@ impl Address {
             .find(is_named)
     }
 
-    /// How the directory of ports knows it.
+    /// The key for this address in the server's directory of bound ports.
     pub(super) fn service(&self, space: u16) -> Service {
         let octets = match self.host() {
             IpAddr::V4(address) => address.to_ipv6_compatible().octets(),
@@ -127,20 +127,21 @@ impl Address {
         let mut mgid = match (self, self.host()) {
             _ if self.is_wildcard() => return Gid::default(),
             (Self::Ib(address), _) => return address.gid,
-            // One that the administrator has assigned.
+            // The address is already an MGID that the administrator has assigned.
             (_, IpAddr::V6(it)) if (it.to_bits() >> 96) & 0xfff0_ffff == 0xff10_a01b => {
                 return it.octets();
             }
             (_, host) => ipoib_mgid(host, pkey),
         };
         if space == space::UDP {
+            // RDMA CM's signature takes the place of IPoIB's.
             mgid[3] = 0x01;
         }
         mgid
     }
 }
 
-/// RFC 4391, section 4.
+/// The MGID of an IP multicast group: RFC 4391, section 4.
 pub(super) fn ipoib_mgid(group: IpAddr, pkey: u16) -> Gid {
     let (signature, low) = match group {
         IpAddr::V4(Ipv4Addr::BROADCAST) => (0xff12_401b_u128, u32::MAX.into()),
@@ -166,7 +167,7 @@ pub(super) fn ip_header(source: SocketAddr, destination: SocketAddr) -> Vec<u8> 
     header
 }
 
-/// The source and the destination, whose port the service ID gives.
+/// The source and the destination. The header lacks the destination's `port`, which is in the service ID.
 pub(super) fn parse_ip_header(data: &[u8], port: u16) -> Option<[SocketAddr; 2]> {
     let ([0, version, high, low], rest) = data
         .split_first_chunk::<4>()

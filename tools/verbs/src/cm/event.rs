@@ -63,7 +63,7 @@ pub(crate) enum Detail {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Parameters {
     pub(crate) qp: u32,
-    /// Only for datagrams, and 0 leaves the port space's own.
+    /// Only for datagrams. 0 means the port space's default.
     pub(crate) qkey: u32,
     pub(crate) has_srq: bool,
     pub(crate) responder_resources: u8,

@@ -24,14 +24,14 @@ pub(crate) struct Port {
     pub(crate) number: u8,
     pub(crate) gid: Gid,
     pub(crate) lid: u16,
-    pub(crate) manager_lid: u16,
+    pub(crate) sm_lid: u16,
     pub(crate) pkeys: [u16; 16],
-    /// If it speaks RoCE, the code of its MTU. Its GID is then an IP address that other programs share.
+    /// Set only on a RoCE port, to its MTU code. Its GID is then an IP address that other programs share.
     pub(crate) ethernet_mtu: Option<u8>,
 }
 
 impl Port {
-    /// Where the table has this partition, as a full member or a limited one.
+    /// The partition's index in the P_Key table, whether as a full member or a limited one.
     pub(crate) fn pkey_index(&self, pkey: u16) -> Option<u16> {
         let matches = |own: &u16| own & 0x7fff != 0 && (own ^ pkey) & 0x7fff == 0;
         self.pkeys.iter().position(matches).map(|it| it as u16)
@@ -47,7 +47,7 @@ impl Port {
         }
     }
 
-    /// The way to the QP1 at the other end of a path.
+    /// The route to the QP1 at the other end of a path.
     pub(super) fn route_along(&self, path: &PathRecord) -> Route {
         match self.ethernet_mtu {
             Some(_) => Route {
@@ -67,7 +67,7 @@ impl Port {
 /// Where a management datagram goes, or where it came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Route {
-    /// Ours.
+    /// The local port's number.
     pub(crate) port: u8,
     pub(crate) lid: u16,
     /// On Ethernet, the other end's address.
@@ -76,7 +76,7 @@ pub(crate) struct Route {
     pub(crate) pkey_index: u16,
 }
 
-/// What tells one port from another.
+/// Identifies a remote port: its LID, and on Ethernet its GID.
 pub(super) type Peer = (u16, Option<Gid>);
 
 impl Route {
@@ -104,26 +104,28 @@ pub(crate) trait Host {
     fn now(&self) -> Duration;
     fn random(&mut self) -> u32;
     fn guid(&self) -> u64;
-    /// The top byte of our communication IDs, if answers on a shared QP1 find us by that.
+    /// On RoCE, the top byte that our communication IDs must have. Programs there share QP1, and the
+    /// switch uses this byte to deliver an answer to the one that asked.
     fn communication_tag(&self) -> Option<u8>;
     fn port(&mut self, number: u8) -> Result<Port>;
 
     /// Sends from QP1.
     fn send(&mut self, to: Route, datagram: &Mad);
-    /// Sets or withdraws what is sent for a connection if this process ends.
-    fn bequeath(&mut self, connection: u32, farewell: Option<(Route, &Mad)>);
+    /// Sets or clears a connection's farewell: the REJ, DREQ or other message that the server sends to
+    /// the peer if this process ends.
+    fn set_farewell(&mut self, connection: u32, farewell: Option<(Route, &Mad)>);
 
     /// Whether this machine has the address.
     fn is_local(&self, address: SocketAddr) -> bool;
-    /// Whether the machine knows a way from one of its addresses to another.
+    /// Whether the machine has a route from one of its addresses to another.
     fn has_route(&self, from: IpAddr, to: SocketAddr) -> bool;
     fn may_bind_low_ports(&self) -> bool;
-    /// Takes a port among all of the subnet's host programs, and gives its number.
+    /// Reserves a port, and returns its number. All of the subnet's host programs share the port spaces.
     fn bind(&mut self, id: u32, binding: Binding) -> Result<u16>;
     fn release(&mut self, id: u32);
     fn find_listener(&mut self, service: Service) -> Option<Location>;
 
-    /// Receives an IPoIB group's packets on port 1, and gives the number of the queue pair that does.
+    /// Attaches the IPoIB queue pair on port 1 to a group, and returns the queue pair's number.
     fn attach_ipoib(&mut self, group: Group) -> Result<u32>;
     fn send_ipoib(&mut self, to: IpoibDestination, packet: &[u8]);
 }

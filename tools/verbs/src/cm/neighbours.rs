@@ -12,12 +12,12 @@ use super::queries::{Purpose, Queries};
 use super::timers::Timers;
 use super::wire::Mad;
 use super::wire::administration::{FULL_MEMBER, Member, MemberRecord};
-use super::wire::ipoib::{LinkAddress, Statement, solicited_node};
+use super::wire::ipoib::{LinkAddress, Message, solicited_node};
 
 /// IPoIB runs on this port, in its first partition.
 pub(super) const PORT: u8 = 1;
-const ASK_INTERVAL: Duration = Duration::from_millis(100);
-const JOIN_PATIENCE: Duration = Duration::from_secs(10);
+const SOLICIT_INTERVAL: Duration = Duration::from_millis(100);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum Interface {
     Down,
@@ -33,7 +33,7 @@ struct Search {
 pub(super) struct Neighbours {
     /// The address that the user has given this machine on the IPoIB network.
     pub(super) own_address: Option<IpAddr>,
-    /// Only a process that listens answers for that address, since all of them have it.
+    /// Only a process that listens answers for that address, since all of the machine's processes share it.
     is_listening: bool,
     interface: Interface,
     /// By id.
@@ -71,12 +71,12 @@ impl Neighbours {
         queries: &mut Queries,
         id: u32,
         target: IpAddr,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<()> {
         self.bring_up(host, queries)?;
-        let deadline = host.now() + patience;
+        let deadline = host.now() + timeout;
         self.searches.insert(id, Search { target, deadline });
-        self.ask(host, id, target);
+        self.solicit(host, id, target);
         Ok(())
     }
 
@@ -103,7 +103,7 @@ impl Neighbours {
         if let Interface::Down = self.interface {
             let port = host.port(PORT)?;
             let request = membership(&port, Ipv4Addr::BROADCAST.into()).join();
-            queries.ask(host, &port, Purpose::IpoibBroadcast, request, JOIN_PATIENCE);
+            queries.ask(host, &port, Purpose::IpoibBroadcast, request, JOIN_TIMEOUT);
             self.interface = Interface::Joining;
         }
         Ok(())
@@ -133,7 +133,7 @@ impl Neighbours {
                 &port,
                 Purpose::IpoibSolicitations,
                 request,
-                JOIN_PATIENCE,
+                JOIN_TIMEOUT,
             );
         }
         self.announce(host);
@@ -148,12 +148,13 @@ impl Neighbours {
         }
     }
 
-    /// Guests may remember the port of an earlier listener.
+    /// Sends a gratuitous ARP or an unsolicited advertisement, since guests may have cached the port of an
+    /// earlier listener.
     fn announce(&self, host: &mut impl Host) {
         if let Some(target) = self.own_address.filter(|_| self.is_listening) {
             self.send(
                 host,
-                Statement::IsAt {
+                Message::IsAt {
                     target,
                     asker: None,
                 },
@@ -162,36 +163,37 @@ impl Neighbours {
         }
     }
 
-    /// Linux takes a solicitation from the broadcast group as well as from its own.
-    fn ask(&mut self, host: &mut impl Host, id: u32, target: IpAddr) {
+    /// Sends an ARP request or a neighbour solicitation. Both go to the broadcast group: Linux accepts a
+    /// solicitation there as well as in its solicited-node group.
+    fn solicit(&mut self, host: &mut impl Host, id: u32, target: IpAddr) {
         let link_local = Ipv6Addr::from_bits(0xfe80 << 112);
-        // These claim no address that a guest might have.
+        // Neither source address can be a guest's.
         let asker = match target {
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             IpAddr::V6(_) => with_interface_id(link_local, host.guid()).into(),
         };
-        self.send(host, Statement::WhoHas { target, asker }, None);
-        self.timers.set(id, host.now() + ASK_INTERVAL);
+        self.send(host, Message::WhoHas { target, asker }, None);
+        self.timers.set(id, host.now() + SOLICIT_INTERVAL);
     }
 
-    fn send(&self, host: &mut impl Host, statement: Statement, to: Option<IpoibDestination>) {
+    fn send(&self, host: &mut impl Host, message: Message, to: Option<IpoibDestination>) {
         if let Interface::Up { broadcast, own } = self.interface {
             host.send_ipoib(
                 to.unwrap_or(IpoibDestination::Group(broadcast)),
-                &statement.encode(own),
+                &message.encode(own),
             );
         }
     }
 
-    /// Gives the ids whose search the packet ends, each with the GID that it has found.
+    /// Returns the ids whose search the packet answers, each with the sender's GID.
     pub(super) fn receive(
         &mut self,
         host: &mut impl Host,
         lid: u16,
         packet: &[u8],
     ) -> Vec<(u32, Gid)> {
-        match Statement::parse(packet) {
-            Some((Statement::IsAt { target, .. }, sender)) => {
+        match Message::parse(packet) {
+            Some((Message::IsAt { target, .. }, sender)) => {
                 let ended = self
                     .searches
                     .extract_if(.., |_, search| search.target == target);
@@ -199,7 +201,7 @@ impl Neighbours {
                 found.iter().for_each(|&(id, _)| self.timers.cancel(id));
                 return found;
             }
-            Some((Statement::WhoHas { target, asker }, sender))
+            Some((Message::WhoHas { target, asker }, sender))
                 if self.is_listening && self.own_address == Some(target) =>
             {
                 let to = IpoibDestination::Neighbour {
@@ -208,7 +210,7 @@ impl Neighbours {
                 };
                 self.send(
                     host,
-                    Statement::IsAt {
+                    Message::IsAt {
                         target,
                         asker: Some(asker),
                     },
@@ -224,7 +226,7 @@ impl Neighbours {
         self.timers.next_deadline()
     }
 
-    /// Asks again where that is due, until it finds an id whose time is up.
+    /// Repeats the searches that are due. Stops at the first that has timed out, and returns its id.
     pub(super) fn expire(&mut self, host: &mut impl Host) -> Option<u32> {
         let now = host.now();
         while let Some(id) = self.timers.take_due(now) {
@@ -233,7 +235,7 @@ impl Neighbours {
                 self.cancel(id);
                 return Some(id);
             }
-            self.ask(host, id, target);
+            self.solicit(host, id, target);
         }
         None
     }

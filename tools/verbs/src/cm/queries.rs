@@ -15,7 +15,7 @@ const RESEND_INTERVAL: Duration = Duration::from_millis(100);
 pub(super) enum Purpose {
     /// The route of an id.
     Route(u32),
-    /// A membership of a program's.
+    /// A program's multicast join, by the number of its membership.
     Join(u32),
     Leave(Member),
     IpoibBroadcast,
@@ -33,7 +33,7 @@ pub(super) struct Queries {
     open: BTreeMap<Purpose, Query>,
     by_transaction: BTreeMap<u64, Purpose>,
     timers: Timers<Purpose>,
-    asked: u32,
+    sequence: u32,
 }
 
 impl Queries {
@@ -43,16 +43,16 @@ impl Queries {
         port: &Port,
         purpose: Purpose,
         mut request: Mad,
-        patience: Duration,
+        timeout: Duration,
     ) {
         self.cancel(purpose);
-        self.asked = self.asked.wrapping_add(1);
+        self.sequence = self.sequence.wrapping_add(1);
         // The random half keeps out replies to an earlier owner of our LID.
-        let transaction = u64::from(host.random()) << 32 | u64::from(self.asked);
+        let transaction = u64::from(host.random()) << 32 | u64::from(self.sequence);
         request.transaction.set(transaction);
-        let to = port.route_to(port.manager_lid, 0xffff);
+        let to = port.route_to(port.sm_lid, 0xffff);
         host.send(to, &request);
-        let deadline = host.now() + patience;
+        let deadline = host.now() + timeout;
         self.open.insert(
             purpose,
             Query {
@@ -90,7 +90,7 @@ impl Queries {
         self.timers.next_deadline()
     }
 
-    /// Repeats what is due, until it finds a query whose time is up.
+    /// Resends the queries that are due. Stops at the first that has timed out, and returns it.
     pub(super) fn expire(&mut self, host: &mut impl Host) -> Option<(Purpose, Result<Mad>)> {
         let now = host.now();
         while let Some(purpose) = self.timers.take_due(now) {

@@ -14,7 +14,7 @@ use super::*;
 
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
-const MANAGER_LID: u16 = 1;
+const SM_LID: u16 = 1;
 const SECOND: Duration = Duration::from_secs(1);
 
 fn lid(end: usize) -> u16 {
@@ -60,7 +60,7 @@ impl Host for Wire {
             number,
             gid,
             lid,
-            manager_lid: MANAGER_LID,
+            sm_lid: SM_LID,
             pkeys: [0xffff; 16],
             ethernet_mtu: None,
         })
@@ -70,7 +70,7 @@ impl Host for Wire {
         self.in_flight.push((lid(self.acting), to.lid, *datagram));
     }
 
-    fn bequeath(&mut self, connection: u32, farewell: Option<(Route, &Mad)>) {
+    fn set_farewell(&mut self, connection: u32, farewell: Option<(Route, &Mad)>) {
         match farewell {
             Some((to, datagram)) => self
                 .farewells
@@ -197,13 +197,13 @@ impl Pair {
             }
         }
         for (from, to, mut datagram) in in_flight {
-            if ![from, to].contains(&MANAGER_LID) {
+            if ![from, to].contains(&SM_LID) {
                 self.transcript.push(datagram.attribute.get());
             }
             if self.wire.random.f64() < self.loss {
                 continue;
             }
-            if to == MANAGER_LID {
+            if to == SM_LID {
                 // A path to ourselves is the query again, with a LID.
                 datagram.method |= 0x80;
                 datagram.as_mut_bytes()[56 + 43] = from as u8;

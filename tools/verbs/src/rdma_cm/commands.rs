@@ -202,10 +202,10 @@ impl Service {
             source.transpose()?,
             resolve.destination.address(resolve.destination_size)?,
         );
-        let patience = Duration::from_millis(resolve.timeout_ms.into());
+        let timeout = Duration::from_millis(resolve.timeout_ms.into());
         Ok(self
             .manager
-            .resolve_address(&mut self.link, id, addresses, patience)?)
+            .resolve_address(&mut self.link, id, addresses, timeout)?)
     }
 
     fn run_with_value(

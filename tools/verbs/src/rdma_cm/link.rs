@@ -146,7 +146,7 @@ impl Host for Link {
             number,
             gid: zerocopy::transmute!([block.gid_prefix, block.guid_entries[0]]),
             lid: block.lid.get() as u16,
-            manager_lid: block.sm_lid.get() as u16,
+            sm_lid: block.sm_lid.get() as u16,
             pkeys: block.pkey_entries.map(|pkey| pkey.get()),
             ethernet_mtu: self.address.map(|_| block.max_mtu.get() as u8),
         };
@@ -172,7 +172,7 @@ impl Host for Link {
         }
     }
 
-    fn bequeath(&mut self, id: u32, farewell: Option<(Route, &Mad)>) {
+    fn set_farewell(&mut self, id: u32, farewell: Option<(Route, &Mad)>) {
         let farewell = farewell.and_then(|(to, datagram)| {
             let port = self.qp1(to.port).ok()?.1;
             let pkey = *port.pkeys.get(usize::from(to.pkey_index))?;

@@ -9,7 +9,7 @@ use crate::cm::wire::{Mad, PathRecord};
 
 /// Linux allows a peer 4 s for each answer. Ours is shorter, so that a lost datagram costs about a
 /// second. A peer that needs longer says so with an MRA.
-pub(super) const PATIENCE: Patience = Patience {
+pub(super) const RETRY_POLICY: RetryPolicy = RetryPolicy {
     response_timeout: 17,
     retries: 15,
 };
@@ -25,9 +25,9 @@ pub(super) enum State {
     DreqReceived,
     SidrReqSent,
     SidrReqReceived,
-    /// It is over, but packets and our last message may still be on their way.
+    /// The connection has ended, but packets and our last message may still be on their way.
     TimeWait,
-    /// It is kept only to know the peer's repeats.
+    /// The connection is kept only to recognise the peer's retransmissions.
     Closed,
 }
 
@@ -55,11 +55,11 @@ pub(super) struct Connection {
     pub(super) terms: Terms,
     /// Our last message, which is sent again if the peer does not answer, or asks again.
     pub(super) sent: Option<Mad>,
-    pub(super) patience: Patience,
+    pub(super) retry_policy: RetryPolicy,
     pub(super) round_trip: Duration,
     pub(super) retries_left: u8,
-    /// What the server holds for it.
-    pub(super) bequeathed: Option<Mad>,
+    /// The farewell that the server holds, to send if this process ends.
+    pub(super) stored_farewell: Option<Mad>,
 }
 
 impl Connection {
@@ -79,19 +79,19 @@ impl Connection {
             service_id: path.map_or(0, |path| path.service_id.get()),
             terms: Terms::default(),
             sent: None,
-            patience: PATIENCE,
+            retry_policy: RETRY_POLICY,
             round_trip: path.map_or(Duration::ZERO, |path| from_exponent(path.ack_timeout())),
             retries_left: 0,
-            bequeathed: None,
+            stored_farewell: None,
         }
     }
 
     pub(super) fn retry_interval(&self) -> Duration {
-        from_exponent(self.patience.response_timeout) + self.round_trip
+        from_exponent(self.retry_policy.response_timeout) + self.round_trip
     }
 
     pub(super) fn dreq(&self) -> Mad {
-        // It starts a transaction of its own.
+        // A DREQ starts a new transaction, so its transaction ID differs from the REQ's.
         Dreq::new(self.ids, self.terms.remote_qp)
             .into_mad(1 << 32 | u64::from(self.ids.local.get()))
     }
@@ -111,7 +111,7 @@ impl Connection {
         SidrRep::new(self.ids.remote.get(), self.service_id, status)
     }
 
-    /// The message that ends it for the peer, as Linux's `cm_destroy_id` chooses it.
+    /// The message that ends the connection for the peer, as Linux's `cm_destroy_id` chooses it.
     pub(super) fn farewell(&self, guid: u64) -> Option<Mad> {
         let transaction = self.transaction;
         match self.state {

@@ -1,4 +1,4 @@
-//! What a peer's messages do.
+//! Handles the messages that a peer sends.
 
 use ehca_driver::Transport;
 
@@ -13,19 +13,19 @@ use crate::cm::wire::{Mad, PathRecord};
 /// How much longer an MRA asks the peer to wait: about 9 s.
 const SERVICE_TIMEOUT: u8 = 21;
 
-/// A new request, for which a listener must be found.
+/// A new REQ or SIDR_REQ, for which a listener must be found.
 pub(in crate::cm) struct Request {
     pub(in crate::cm) from: Route,
     pub(in crate::cm) service_id: u64,
-    /// `None` if it is one that we do not have.
+    /// `None` for a transport that we do not support.
     pub(in crate::cm) transport: Option<Transport>,
-    /// The way back. A search for a datagram service has none.
+    /// The path back to the sender. A SIDR_REQ has none.
     pub(in crate::cm) path: Option<PathRecord>,
     pub(in crate::cm) parameters: Parameters,
     remote_id: u32,
     transaction: u64,
     psn: u32,
-    patience: Option<Patience>,
+    retry_policy: Option<RetryPolicy>,
 }
 
 impl Request {
@@ -60,7 +60,7 @@ impl Connections {
             request.path.as_ref(),
         );
         (connection.transaction, connection.service_id) = (request.transaction, request.service_id);
-        connection.patience = request.patience.unwrap_or(connection.patience);
+        connection.retry_policy = request.retry_policy.unwrap_or(connection.retry_policy);
         connection.terms = Terms {
             local_qp: 0,
             remote_qp: peer.qp,
@@ -81,7 +81,8 @@ impl Connections {
         id
     }
 
-    /// Takes any datagram. A message that fits no connection's state is dropped.
+    /// Handles any datagram, and returns it if it is a new request. A message that fits no connection's
+    /// state is dropped.
     pub(in crate::cm) fn receive(
         &mut self,
         host: &mut impl Host,
@@ -99,7 +100,7 @@ impl Connections {
                 remote_id: req.local_id.get(),
                 transaction,
                 psn: req.psn(),
-                patience: Some(req.patience()),
+                retry_policy: Some(req.retry_policy()),
             },
             Message::SidrReq(req) => Request {
                 from,
@@ -113,7 +114,7 @@ impl Connections {
                 remote_id: req.request_id.get(),
                 transaction,
                 psn: 0,
-                patience: None,
+                retry_policy: None,
             },
             answer => {
                 self.receive_answer(host, from, transaction, answer);
@@ -125,7 +126,7 @@ impl Connections {
             return Some(request);
         };
         match (connection.state, &connection.sent) {
-            (State::ReqReceived, _) => ask_for_time(host, connection, about::REQ),
+            (State::ReqReceived, _) => send_mra(host, connection, about::REQ),
             (State::RepSent | State::TimeWait | State::Closed, Some(answer)) => {
                 host.send(from, answer)
             }
@@ -154,13 +155,13 @@ impl Connections {
             Message::Rtu(rtu) => {
                 if let Some(id) = self.find_in(State::RepSent, from, rtu.ids) {
                     self.enter(host, id, State::Established, None);
-                    self.tell(id, Event::new(EventKind::Established));
+                    self.queue_event(id, Event::new(EventKind::Established));
                 }
             }
             Message::Drep(drep) => {
                 if let Some(id) = self.find_in(State::DreqSent, from, drep.ids) {
                     self.enter(host, id, State::TimeWait, None);
-                    self.tell(id, Event::new(EventKind::Disconnected));
+                    self.queue_event(id, Event::new(EventKind::Disconnected));
                 }
             }
         }
@@ -190,7 +191,7 @@ impl Connections {
             (connection.state, mra.about & 0xc0)
         {
             // The peer is alive, and its program may take as long as it likes.
-            connection.retries_left = connection.patience.retries;
+            connection.retries_left = connection.retry_policy.retries;
             let wait = from_exponent(mra.service_timeout >> 3) + connection.round_trip;
             self.timers.set(id, host.now() + wait);
         }
@@ -210,7 +211,7 @@ impl Connections {
                 ..Parameters::default()
             };
             let event = Event::with(EventKind::Rejected, Detail::Connection(peer));
-            self.tell(
+            self.queue_event(
                 id,
                 Event {
                     status: rej.reason.get().into(),
@@ -237,12 +238,12 @@ impl Connections {
                     ..connection.terms
                 };
                 self.enter(host, id, State::RepReceived, None);
-                self.tell(
+                self.queue_event(
                     id,
                     Event::with(EventKind::ConnectResponse, Detail::Connection(peer)),
                 );
             }
-            (State::RepReceived, _) => ask_for_time(host, connection, about::REP),
+            (State::RepReceived, _) => send_mra(host, connection, about::REP),
             (State::Established | State::TimeWait | State::Closed, Some(answer)) => {
                 host.send(from, answer)
             }
@@ -251,12 +252,12 @@ impl Connections {
     }
 
     fn on_dreq(&mut self, host: &mut impl Host, from: Route, transaction: u64, dreq: &Dreq) {
-        let agreement = Drep::new(dreq.ids.reversed()).into_mad(transaction);
+        let drep = Drep::new(dreq.ids.reversed()).into_mad(transaction);
         let found = self
             .find(from, dreq.ids)
             .filter(|(_, it)| it.terms.local_qp == dreq.remote_qp());
         let Some((id, connection)) = found else {
-            return host.send(from, &agreement);
+            return host.send(from, &drep);
         };
         match connection.state {
             // The program agrees by calling `rdma_disconnect`, once it has stopped its queue pair.
@@ -264,11 +265,11 @@ impl Connections {
                 connection.transaction = transaction;
                 self.enter(host, id, State::DreqReceived, None);
             }
-            State::DreqSent => self.enter(host, id, State::TimeWait, Some(agreement)),
-            State::TimeWait | State::Closed => return host.send(from, &agreement),
+            State::DreqSent => self.enter(host, id, State::TimeWait, Some(drep)),
+            State::TimeWait | State::Closed => return host.send(from, &drep),
             _ => return,
         }
-        self.tell(id, Event::new(EventKind::Disconnected));
+        self.queue_event(id, Event::new(EventKind::Disconnected));
     }
 
     fn on_sidr_rep(&mut self, host: &mut impl Host, from: Route, rep: &SidrRep) {
@@ -288,7 +289,7 @@ impl Connections {
             _ => EventKind::Unreachable,
         };
         let event = Event::with(kind, Detail::Datagram(service));
-        self.tell(
+        self.queue_event(
             id,
             Event {
                 status: rep.status.into(),
@@ -298,8 +299,8 @@ impl Connections {
     }
 }
 
-/// The peer has asked again while our program is still deciding.
-fn ask_for_time(host: &mut impl Host, connection: &Connection, about: u8) {
+/// Asks the peer to wait longer. It has retransmitted while our program is still deciding.
+fn send_mra(host: &mut impl Host, connection: &Connection, about: u8) {
     let mra = Mra::new(connection.ids, about, SERVICE_TIMEOUT);
     host.send(connection.route, &mra.into_mad(connection.transaction));
 }

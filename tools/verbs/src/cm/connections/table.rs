@@ -1,4 +1,4 @@
-//! All connections: what their owners can ask for, and what time does to them.
+//! The table of connections: their owners' commands, retransmissions and timeouts.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use ehca_driver::Transport;
 use zerocopy::FromZeros;
 
-use super::connection::{Connection, PATIENCE, State, Terms};
+use super::connection::{Connection, RETRY_POLICY, State, Terms};
 use crate::cm::event::{Event, EventKind, Parameters};
 use crate::cm::host::{Host, Peer, Refusal, Result, Route, require};
 use crate::cm::timers::Timers;
@@ -15,23 +15,24 @@ use crate::cm::wire::{Mad, PathRecord};
 
 const TOO_LONG: Refusal = Refusal(libc::EINVAL, "the private data is too long");
 const WRONG_STATE: Refusal = Refusal(libc::EINVAL, "the connection is not in a state for that");
-/// Longer than a retry interval, so that a peer's repeat finds us, or our farewell.
+/// Longer than a retry interval, so that a peer that has lost our last message gets it again: from us,
+/// or from the server if this process ends.
 const TIME_WAIT: Duration = Duration::from_secs(2);
 /// How long a connection is remembered after that, which covers all of a peer's retries.
 const LINGER: Duration = Duration::from_secs(70);
-/// The most that are remembered once their owners have gone.
+/// The most connections that are remembered once their owners have gone.
 const MAX_ORPHANS: usize = 8192;
 
 #[derive(Default)]
 pub(in crate::cm) struct Connections {
     /// By our communication ID.
     pub(super) all: BTreeMap<u32, Connection>,
-    /// Those that a peer has asked for, by its port and its communication ID.
+    /// The passive connections' IDs, by the peer's port and the peer's communication ID.
     pub(super) by_peer: BTreeMap<(Peer, u32), u32>,
     pub(super) timers: Timers<u32>,
-    /// Oldest first. Some may have been forgotten already.
+    /// The connections with no owner, oldest first. Some may have been forgotten already.
     orphans: VecDeque<u32>,
-    /// For the owners, by their ids.
+    /// Undelivered events, each with the number of the id that it is for.
     pub(in crate::cm) events: VecDeque<(u32, Event)>,
 }
 
@@ -50,12 +51,12 @@ impl Connections {
         let path = PathRecord::new_zeroed();
         match transport {
             Transport::Ud => SidrReq::new(&path, &own.private_data).map(drop),
-            _ => Req::new(&path, transport, own, 0, PATIENCE).map(drop),
+            _ => Req::new(&path, transport, own, 0, RETRY_POLICY).map(drop),
         }
         .ok_or(TOO_LONG)
     }
 
-    /// Starts a connection along `path`, or for datagrams a search for the service.
+    /// Sends a REQ along `path`, or a SIDR_REQ for datagrams. Returns our communication ID.
     pub(in crate::cm) fn connect(
         &mut self,
         host: &mut impl Host,
@@ -72,7 +73,7 @@ impl Connections {
             (State::SidrReqSent, request.into_mad(connection.transaction))
         } else {
             let psn = host.random() & 0xff_ffff;
-            let mut request = Req::new(path, transport, own, psn, PATIENCE).ok_or(TOO_LONG)?;
+            let mut request = Req::new(path, transport, own, psn, RETRY_POLICY).ok_or(TOO_LONG)?;
             (request.local_id, request.guid) = (id.into(), host.guid().into());
             connection.terms = Terms {
                 local_qp: own.qp,
@@ -132,14 +133,14 @@ impl Connections {
         Ok(())
     }
 
-    /// Data has arrived, which stands for an RTU that has not.
+    /// Data has arrived before the RTU, which establishes the connection too. See Linux's `ib_cm_notify`.
     pub(in crate::cm) fn notify(&mut self, host: &mut impl Host, id: u32) -> Result<()> {
         match self.get(id)?.state {
             State::RepSent => self.enter(host, id, State::Established, None),
             State::Established => return Err(Refusal(libc::EISCONN, "it is established already")),
             _ => return Err(WRONG_STATE),
         }
-        self.tell(id, Event::new(EventKind::Established));
+        self.queue_event(id, Event::new(EventKind::Established));
         Ok(())
     }
 
@@ -166,7 +167,7 @@ impl Connections {
         Ok(())
     }
 
-    /// Asks to disconnect, or agrees to. In any other state it does nothing, as in Linux.
+    /// Sends a DREQ, or answers the peer's with a DREP. In any other state it does nothing, as in Linux.
     pub(in crate::cm) fn disconnect(&mut self, host: &mut impl Host, id: u32) {
         if self
             .all
@@ -214,8 +215,8 @@ impl Connections {
             self.timers.cancel(id);
             self.by_peer
                 .remove(&(gone.route.peer(), gone.ids.remote.get()));
-            if gone.bequeathed.is_some() {
-                host.bequeath(id, None);
+            if gone.stored_farewell.is_some() {
+                host.set_farewell(id, None);
             }
         }
     }
@@ -243,7 +244,7 @@ impl Connections {
             return;
         };
         connection.state = state;
-        connection.retries_left = connection.patience.retries;
+        connection.retries_left = connection.retry_policy.retries;
         if state != State::Closed {
             connection.sent = message;
         }
@@ -260,16 +261,16 @@ impl Connections {
             None => self.timers.cancel(id),
         }
         let farewell = connection.farewell(host.guid());
-        if farewell != connection.bequeathed {
-            host.bequeath(id, farewell.as_ref().map(|it| (connection.route, it)));
-            connection.bequeathed = farewell;
+        if farewell != connection.stored_farewell {
+            host.set_farewell(id, farewell.as_ref().map(|it| (connection.route, it)));
+            connection.stored_farewell = farewell;
         }
         if let Some(message) = &message {
             host.send(connection.route, message);
         }
     }
 
-    pub(super) fn tell(&mut self, id: u32, event: Event) {
+    pub(super) fn queue_event(&mut self, id: u32, event: Event) {
         if let Some(owner) = self.all.get(&id).and_then(|connection| connection.owner) {
             self.events.push_back((owner, event));
         }
@@ -289,7 +290,7 @@ impl Connections {
                 (State::Closed, _) => self.forget(host, id),
                 (State::TimeWait, _) => {
                     self.enter(host, id, State::Closed, None);
-                    self.tell(id, Event::new(EventKind::TimeWaitExit));
+                    self.queue_event(id, Event::new(EventKind::TimeWaitExit));
                 }
                 (_, Some(message)) if connection.retries_left > 0 => {
                     connection.retries_left -= 1;
@@ -298,11 +299,11 @@ impl Connections {
                 }
                 (State::DreqSent, _) => {
                     self.enter(host, id, State::TimeWait, None);
-                    self.tell(id, Event::failure(EventKind::Disconnected, libc::ETIMEDOUT));
+                    self.queue_event(id, Event::failure(EventKind::Disconnected, libc::ETIMEDOUT));
                 }
                 _ => {
                     self.end(host, id);
-                    self.tell(id, Event::failure(EventKind::Unreachable, libc::ETIMEDOUT));
+                    self.queue_event(id, Event::failure(EventKind::Unreachable, libc::ETIMEDOUT));
                 }
             }
         }

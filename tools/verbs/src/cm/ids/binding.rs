@@ -12,9 +12,9 @@ use crate::cm::host::{Host, Port, Refusal, Result, require};
 use crate::cm::neighbours;
 
 /// Linux's default `net.rdma_ucm.max_backlog`.
-const LONGEST_BACKLOG: u32 = 1024;
+const MAX_BACKLOG: u32 = 1024;
 const PORTS: [u8; 2] = [1, 2];
-const FOREIGN: Refusal = Refusal(
+const NOT_LOCAL: Refusal = Refusal(
     libc::EADDRNOTAVAIL,
     "the address is not one of this machine's",
 );
@@ -66,16 +66,16 @@ impl Manager {
         ip.is_unspecified() || ip.is_loopback() || !ip.is_multicast() && is_own()
     }
 
-    /// The port that has an address, and its P_Key. An address that leaves it open gives `None`.
+    /// The port that has an address, and its P_Key. An unspecified address gives `None`.
     fn port_with(&self, host: &mut impl Host, address: Address) -> Result<Option<(Port, u16)>> {
         match address {
             _ if address.host().is_unspecified() => Ok(None),
-            Address::Ip(address) if !self.is_local(host, address) => Err(FOREIGN),
+            Address::Ip(address) if !self.is_local(host, address) => Err(NOT_LOCAL),
             Address::Ib(IbAddress { gid, pkey, .. }) if !address.is_wildcard() => {
                 let mut ports = PORTS
                     .into_iter()
                     .filter_map(|number| host.port(number).ok());
-                let port = ports.find(|port| port.gid == gid).ok_or(FOREIGN)?;
+                let port = ports.find(|port| port.gid == gid).ok_or(NOT_LOCAL)?;
                 Ok(Some((
                     port,
                     port.pkeys[usize::from(port.pkey_index(pkey).unwrap_or(0))],
@@ -152,10 +152,10 @@ impl Manager {
             ..held
         };
         host.bind(number, binding)?;
-        let room = if (1..LONGEST_BACKLOG).contains(&backlog) {
+        let room = if (1..MAX_BACKLOG).contains(&backlog) {
             backlog
         } else {
-            LONGEST_BACKLOG
+            MAX_BACKLOG
         };
         (id.state, id.binding) = (State::Listening { room }, Some(binding));
         log::info!("RDMA CM listens on port {}", binding.service.port);

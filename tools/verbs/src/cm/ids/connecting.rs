@@ -16,7 +16,7 @@ const UNROUTED: Refusal = Refusal(
 );
 const UNCONNECTED: Refusal = Refusal(libc::EINVAL, "the id has no connection");
 
-/// What a queue pair of an id is to be given.
+/// The attributes for an id's queue pair, as `rdma_init_qp_attr` needs them.
 #[derive(Debug)]
 pub(crate) struct QpAttributes {
     pub(crate) transport: Transport,
@@ -72,7 +72,7 @@ impl Manager {
     }
 
     /// Gives a peer's request to its listener. With a full backlog it is dropped, and the peer asks again.
-    pub(super) fn offer(&mut self, host: &mut impl Host, request: &Request) {
+    pub(super) fn on_request(&mut self, host: &mut impl Host, request: &Request) {
         let Ok(port) = host.port(request.from.port) else {
             return;
         };
@@ -117,7 +117,7 @@ impl Manager {
             return Err(reason::INVALID_GID);
         }
         if let (Some(path), Some(mtu)) = (path, port.ethernet_mtu) {
-            // Or a stranger could aim our queue pair at a third machine.
+            // The path must lead back to the sender, or it could aim our queue pair at a third machine.
             if request.from.gid != Some(path.destination_gid) {
                 return Err(reason::INVALID_GID);
             } else if path.mtu() > mtu {
@@ -176,7 +176,7 @@ impl Manager {
         self.ids.get(number)?.connection.ok_or(UNCONNECTED)
     }
 
-    /// Answers a request with `own`, or without it, confirms the peer's reply.
+    /// With `own`, accepts a request by a REP or SIDR_REP. Without it, confirms the peer's REP by an RTU.
     pub(crate) fn accept(
         &mut self,
         host: &mut impl Host,
@@ -198,7 +198,7 @@ impl Manager {
         })
     }
 
-    /// `reason` is that of a REJ, and 0 stands for the usual one.
+    /// `reason` is that of a REJ, and 0 stands for a consumer reject.
     pub(crate) fn reject(
         &mut self,
         host: &mut impl Host,

@@ -11,18 +11,18 @@ use super::manager::Manager;
 use crate::cm::event::Parameters;
 use crate::cm::host::{Host, Result};
 
-const LONGEST_WAIT: Duration = Duration::from_millis(500);
-const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
+const MAX_WAIT: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub(super) struct EarlyRequest {
     own: Parameters,
-    latest: Duration,
+    deadline: Duration,
 }
 
 impl Id {
     pub(super) fn lacks_listener(&self, host: &mut impl Host) -> bool {
-        self.seeks_listener && self.find_listener(host).is_none()
+        self.destination_is_local && self.find_listener(host).is_none()
     }
 }
 
@@ -34,22 +34,25 @@ impl Manager {
         own: Parameters,
     ) -> Result<()> {
         let id = self.ids.get(number)?;
-        let latest = host.now() + LONGEST_WAIT;
-        (id.state, id.early_request) = (State::Connecting, Some(EarlyRequest { own, latest }));
-        self.listener_looks.set(number, host.now() + BETWEEN_LOOKS);
+        let deadline = host.now() + MAX_WAIT;
+        (id.state, id.early_request) = (State::Connecting, Some(EarlyRequest { own, deadline }));
+        self.listener_polls.set(number, host.now() + POLL_INTERVAL);
         Ok(())
     }
 
     /// Sends the requests whose listener has come, or whose time is up.
-    pub(super) fn look_for_listeners(&mut self, host: &mut impl Host) {
+    pub(super) fn poll_for_listeners(&mut self, host: &mut impl Host) {
         let now = host.now();
-        while let Some(number) = self.listener_looks.take_due(now) {
+        while let Some(number) = self.listener_polls.take_due(now) {
             let Ok(id) = self.ids.get(number) else {
                 continue;
             };
-            let has_time = id.early_request.as_ref().is_some_and(|it| now < it.latest);
+            let has_time = id
+                .early_request
+                .as_ref()
+                .is_some_and(|it| now < it.deadline);
             if has_time && id.lacks_listener(host) {
-                self.listener_looks.set(number, now + BETWEEN_LOOKS);
+                self.listener_polls.set(number, now + POLL_INTERVAL);
             } else if let Some(request) = id.early_request.take() {
                 // `connect` has checked all that could fail.
                 _ = self.send_request(host, number, &request.own);

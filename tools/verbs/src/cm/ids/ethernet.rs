@@ -12,14 +12,14 @@ use crate::cm::event::{Event, EventKind};
 use crate::cm::host::{Host, Port, Result};
 use crate::cm::wire::PathRecord;
 
-/// Whether a destination means the programs that share the address `own`. Loopback does, unless `own` is
-/// another loopback address of its kind: then each stands for a machine.
-pub(super) fn is_here(own: IpAddr, destination: IpAddr) -> bool {
+/// Whether `destination` reaches the programs that share the RoCE port at `own`. A loopback address does,
+/// unless `own` is a loopback address of the same IP version: then each such address is a separate machine.
+pub(super) fn is_local_destination(own: IpAddr, destination: IpAddr) -> bool {
     let destination = destination.to_canonical();
-    let has_neighbours = own.is_loopback() && own.is_ipv4() == destination.is_ipv4();
+    let loopback_is_remote = own.is_loopback() && own.is_ipv4() == destination.is_ipv4();
     destination == own
         || destination.is_unspecified()
-        || destination.is_loopback() && !has_neighbours
+        || destination.is_loopback() && !loopback_is_remote
 }
 
 impl Manager {
@@ -46,7 +46,7 @@ impl Manager {
             _ => own,
         };
         id.set_source((source, 0).into());
-        self.found(number, Some(Endpoint::at(address, 0).gids[0]));
+        self.on_address_resolved(number, Some(Endpoint::at(address, 0).gids[0]));
         Ok(())
     }
 
@@ -59,7 +59,8 @@ impl Manager {
         Ok(())
     }
 
-    /// Every program at the address gets each request, and only its listener may answer one that has a listener.
+    /// Every program that shares a RoCE port gets each request. If another program listens for it, we
+    /// must not reject it.
     pub(super) fn is_for_another_program(
         &self,
         host: &mut impl Host,

@@ -17,7 +17,7 @@ pub(super) enum State {
     #[default]
     Idle,
     Bound,
-    /// With how many more requests may wait for the program.
+    /// `room` is the free space in the backlog.
     Listening {
         room: u32,
     },
@@ -42,8 +42,8 @@ pub(crate) struct Id {
     pub(crate) destination_gid: Gid,
     pub(crate) path: Option<PathRecord>,
     /// The destination is this machine, so its GID is that of whichever process listens.
-    pub(super) seeks_listener: bool,
-    /// What it holds in the directory of ports.
+    pub(super) destination_is_local: bool,
+    /// Its entry in the server's directory of bound ports.
     pub(super) binding: Option<Binding>,
     pub(super) early_request: Option<EarlyRequest>,
     pub(super) connection: Option<u32>,

@@ -27,14 +27,14 @@ pub(crate) struct Manager {
     /// By service ID.
     pub(super) listeners: BTreeSet<(u64, u32)>,
     /// When each id with an early request next looks for its listener.
-    pub(super) listener_looks: Timers<u32>,
+    pub(super) listener_polls: Timers<u32>,
     pub(super) connections: Connections,
     pub(super) queries: Queries,
     pub(super) neighbours: Neighbours,
     pub(super) events: VecDeque<(u32, Event)>,
 }
 
-/// Numbers are given in turn, so that a stale one rarely has an owner.
+/// A table that allocates numbers cyclically, so that a stale number rarely names a live entry.
 pub(super) struct Numbered<T> {
     pub(super) all: BTreeMap<u32, T>,
     last: u32,
@@ -75,7 +75,7 @@ impl Manager {
             ids: Numbered::new(),
             memberships: Numbered::new(),
             listeners: BTreeSet::new(),
-            listener_looks: Timers::default(),
+            listener_polls: Timers::default(),
             connections: Connections::default(),
             queries: Queries::default(),
             neighbours: Neighbours::new(ipoib_address),
@@ -102,14 +102,14 @@ impl Manager {
         })
     }
 
-    /// Its connection is ended, its groups are left and its port is freed.
+    /// Ends the id's connection, leaves its groups and frees its port.
     pub(crate) fn destroy(&mut self, host: &mut impl Host, number: u32) {
         let Some(id) = self.ids.all.remove(&number) else {
             return;
         };
         self.queries.cancel(Purpose::Route(number));
         self.neighbours.cancel(number);
-        self.listener_looks.cancel(number);
+        self.listener_polls.cancel(number);
         self.leave_all(host, number);
         if let Some(connection) = id.connection {
             self.connections.abandon(host, connection);
@@ -130,25 +130,25 @@ impl Manager {
 
     /// A datagram has come to a QP1.
     pub(crate) fn receive(&mut self, host: &mut impl Host, from: Route, datagram: &Mad) {
-        if datagram.is_administrators_reply() {
+        if datagram.is_sa_reply() {
             if let Some((purpose, reply)) = self.queries.receive(from, datagram) {
-                self.answered(host, purpose, reply);
+                self.on_sa_reply(host, purpose, reply);
             }
         } else if let Some(request) = self.connections.receive(host, from, datagram) {
-            self.offer(host, &request);
+            self.on_request(host, &request);
         }
     }
 
     /// A packet has come from the IPoIB interface at `lid`.
     pub(crate) fn receive_ipoib(&mut self, host: &mut impl Host, lid: u16, packet: &[u8]) {
         for (number, gid) in self.neighbours.receive(host, lid, packet) {
-            self.found(number, Some(gid));
+            self.on_address_resolved(number, Some(gid));
         }
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Duration> {
         let deadlines = [
-            self.listener_looks.next_deadline(),
+            self.listener_polls.next_deadline(),
             self.connections.next_deadline(),
             self.queries.next_deadline(),
             self.neighbours.next_deadline(),
@@ -156,22 +156,22 @@ impl Manager {
         deadlines.into_iter().flatten().min()
     }
 
-    /// Does what time has made due.
+    /// Runs the timers that are due.
     pub(crate) fn expire(&mut self, host: &mut impl Host) {
-        self.look_for_listeners(host);
+        self.poll_for_listeners(host);
         self.connections.expire(host);
         while let Some((purpose, failure)) = self.queries.expire(host) {
-            self.answered(host, purpose, failure);
+            self.on_sa_reply(host, purpose, failure);
         }
         while let Some(number) = self.neighbours.expire(host) {
-            self.found(number, None);
+            self.on_address_resolved(number, None);
         }
     }
 
-    fn answered(&mut self, host: &mut impl Host, purpose: Purpose, reply: Result<Mad>) {
+    fn on_sa_reply(&mut self, host: &mut impl Host, purpose: Purpose, reply: Result<Mad>) {
         match purpose {
-            Purpose::Route(number) => self.routed(host, number, reply),
-            Purpose::Join(membership) => self.joined(membership, reply),
+            Purpose::Route(number) => self.on_path_record(host, number, reply),
+            Purpose::Join(membership) => self.on_join_reply(membership, reply),
             Purpose::Leave(_) => {}
             Purpose::IpoibBroadcast => {
                 self.neighbours

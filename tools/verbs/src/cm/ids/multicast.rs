@@ -13,7 +13,7 @@ use crate::cm::queries::Purpose;
 use crate::cm::wire::Mad;
 use crate::cm::wire::administration::{FULL_MEMBER, Member, MemberRecord, SEND_ONLY_FULL_MEMBER};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 const MULTICAST_QP: u32 = 0xff_ffff;
 
 pub(super) struct Membership {
@@ -61,12 +61,17 @@ impl Manager {
         })?;
         // A leave that is still being repeated must not undo this.
         self.queries.cancel(Purpose::Leave(member));
-        self.queries
-            .ask(host, &port, Purpose::Join(membership), request, PATIENCE);
+        self.queries.ask(
+            host,
+            &port,
+            Purpose::Join(membership),
+            request,
+            QUERY_TIMEOUT,
+        );
         Ok(membership)
     }
 
-    pub(super) fn joined(&mut self, number: u32, reply: Result<Mad>) {
+    pub(super) fn on_join_reply(&mut self, number: u32, reply: Result<Mad>) {
         let Ok(membership) = self.memberships.get(number) else {
             return;
         };
@@ -108,7 +113,7 @@ impl Manager {
                 &port,
                 Purpose::Leave(member),
                 member.leave(),
-                PATIENCE,
+                QUERY_TIMEOUT,
             );
         }
     }

@@ -16,8 +16,9 @@ use crate::cm::neighbours;
 use crate::cm::queries::Purpose;
 use crate::cm::wire::{Mad, PathRecord};
 
-/// Programs choose timeouts for hardware, and an emulated peer may be far slower.
-const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+/// Shorter timeouts are raised to this: programs choose them for hardware, and an emulated peer may be
+/// far slower.
+const MIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Id {
     pub(super) fn find_listener(&self, host: &mut impl Host) -> Option<Location> {
@@ -35,7 +36,9 @@ impl Id {
 
     /// Points the path at the process that listens now.
     pub(super) fn follow_listener(&mut self, host: &mut impl Host) {
-        if let (true, Some(port), Some(mut path)) = (self.seeks_listener, self.port, self.path) {
+        if let (true, Some(port), Some(mut path)) =
+            (self.destination_is_local, self.port, self.path)
+        {
             let Location { gid, lid } = self.listener(host, &port);
             (path.destination_gid, path.dlid) = (gid, lid.into());
             (self.destination_gid, self.path) = (gid, Some(path));
@@ -55,14 +58,14 @@ impl Manager {
         host: &mut impl Host,
         number: u32,
         (source, destination): (Option<Address>, Address),
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<()> {
         if self.ids.get(number)?.state == State::Idle {
             self.bind(host, number, source.unwrap_or(destination.unspecified()))?;
         }
         let own_address = host.port(neighbours::PORT)?.address();
         let is_local = match (destination, own_address) {
-            (Address::Ip(address), Some(own)) => ethernet::is_here(own, address.ip()),
+            (Address::Ip(address), Some(own)) => ethernet::is_local_destination(own, address.ip()),
             (Address::Ip(address), None) => self.is_local(host, address),
             (Address::Ib(_), _) => destination.is_wildcard(),
         };
@@ -77,7 +80,7 @@ impl Manager {
             id.use_port(host.port(neighbours::PORT)?);
         }
         let port = id.require_port()?;
-        (id.destination, id.seeks_listener) = (Some(destination), is_local);
+        (id.destination, id.destination_is_local) = (Some(destination), is_local);
 
         let gid = match (source, destination) {
             (_, Address::Ip(target)) if !is_local && let Some(own) = own_address => {
@@ -85,8 +88,8 @@ impl Manager {
             }
             (_, Address::Ip(target)) if !is_local && !target.ip().is_multicast() => {
                 id.set_source((self.neighbours.source_for(target.ip(), host.guid()), 0).into());
-                let patience = patience.max(LEAST_PATIENCE);
-                (self.neighbours).search(host, &mut self.queries, number, target.ip(), patience)?;
+                let timeout = timeout.max(MIN_TIMEOUT);
+                (self.neighbours).search(host, &mut self.queries, number, target.ip(), timeout)?;
                 id.state = State::ResolvingAddress;
                 return Ok(());
             }
@@ -116,11 +119,12 @@ impl Manager {
         } else {
             gid
         };
-        self.found(number, Some(gid));
+        self.on_address_resolved(number, Some(gid));
         Ok(())
     }
 
-    pub(super) fn found(&mut self, number: u32, gid: Option<Gid>) {
+    /// Ends an address resolution. `None` means that it has timed out.
+    pub(super) fn on_address_resolved(&mut self, number: u32, gid: Option<Gid>) {
         let Ok(id) = self.ids.get(number) else {
             return;
         };
@@ -152,7 +156,7 @@ impl Manager {
         &mut self,
         host: &mut impl Host,
         number: u32,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<()> {
         let id = self.ids.get(number)?;
         id.require(State::AddressResolved, "the address must be resolved first")?;
@@ -161,10 +165,10 @@ impl Manager {
             return self.route_over_ip(number, &port, mtu);
         }
         // A listener may leave at any moment, and one switch gives every port of this machine the
-        // same path. So we ask for the way to our own port, and point it at the listener afterwards.
+        // same path. So we ask for the path to our own port, and point it at the listener afterwards.
         let gids = [
             port.gid,
-            if id.seeks_listener {
+            if id.destination_is_local {
                 port.gid
             } else {
                 id.destination_gid
@@ -181,13 +185,13 @@ impl Manager {
             &port,
             Purpose::Route(number),
             query,
-            patience.max(LEAST_PATIENCE),
+            timeout.max(MIN_TIMEOUT),
         );
         id.state = State::ResolvingRoute;
         Ok(())
     }
 
-    pub(super) fn routed(&mut self, host: &mut impl Host, number: u32, reply: Result<Mad>) {
+    pub(super) fn on_path_record(&mut self, host: &mut impl Host, number: u32, reply: Result<Mad>) {
         let Ok(id) = self.ids.get(number) else {
             return;
         };
@@ -210,7 +214,7 @@ impl Manager {
     pub(crate) fn set_path(&mut self, number: u32, path: PathRecord) -> Result<()> {
         let id = self.ids.get(number)?;
         id.require(State::AddressResolved, "the address must be resolved first")?;
-        (id.state, id.path, id.seeks_listener) = (State::RouteResolved, Some(path), false);
+        (id.state, id.path, id.destination_is_local) = (State::RouteResolved, Some(path), false);
         self.events
             .push_back((number, Event::new(EventKind::RouteResolved)));
         Ok(())

@@ -31,7 +31,7 @@ fn request(method: u8, attribute: u16, mask: u64, record: &[u8]) -> Mad {
 }
 
 impl Mad {
-    pub(crate) fn is_administrators_reply(&self) -> bool {
+    pub(crate) fn is_sa_reply(&self) -> bool {
         self.is_of(CLASS) && self.method & RESPONSE != 0
     }
 
@@ -50,12 +50,12 @@ pub(crate) struct PathRecord {
     pub(crate) source_gid: Gid,
     pub(crate) dlid: U16,
     pub(crate) slid: U16,
-    /// The flow label above an 8-bit hop limit.
+    /// Reserved (4 bits), flow label (20) and hop limit (8).
     pub(super) flow: U32,
     pub(super) traffic_class: u8,
     reversible_and_count: u8,
     pub(crate) pkey: U16,
-    /// The QoS class above a 4-bit service level.
+    /// QoS class (12 bits) and service level (4).
     pub(super) service: U16,
     mtu: u8,
     rate: u8,
@@ -173,7 +173,7 @@ pub(crate) struct MemberRecord {
     reserved: [u8; 3],
 }
 
-/// One port's part in one group.
+/// One port's membership of one multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Member {
     pub(crate) mgid: Gid,
@@ -182,7 +182,7 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    /// MGID, port GID and join state.
+    /// The component mask for MGID, port GID and join state.
     const MASK: u64 = 3 | 1 << 16;
 
     fn record(&self) -> MemberRecord {

@@ -99,7 +99,7 @@ messages! {
         pub(crate) service_timeout: u8,
         private_data: [u8; 222],
     }
-    /// Rejects.
+    /// Rejects a REQ or a REP.
     Rej = 0x12 {
         pub(crate) ids: Ids,
         about: u8,
@@ -128,7 +128,7 @@ messages! {
     Rtu = 0x14 { pub(crate) ids: Ids, private_data: [u8; 224] }
     /// Asks to disconnect.
     Dreq = 0x15 { pub(crate) ids: Ids, remote_qp: U32, private_data: [u8; 220] }
-    /// Agrees to that.
+    /// Answers a DREQ.
     Drep = 0x16 { pub(crate) ids: Ids, private_data: [u8; 224] }
     /// Asks which queue pair takes a service's datagrams.
     SidrReq = 0x17 {
@@ -138,7 +138,7 @@ messages! {
         pub(crate) service_id: U64,
         pub(crate) private_data: [u8; 216],
     }
-    /// Answers that.
+    /// Answers a SIDR_REQ.
     SidrRep = 0x18 {
         pub(crate) request_id: U32,
         pub(crate) status: u8,
@@ -198,10 +198,10 @@ fn padded<const N: usize>(data: &[u8]) -> Option<[u8; N]> {
     Some(padded)
 }
 
-/// How patiently an end waits for an answer.
+/// A REQ's CM response timeout and its maximum CM retries.
 #[derive(Clone, Copy)]
-pub(crate) struct Patience {
-    /// An exponent.
+pub(crate) struct RetryPolicy {
+    /// In InfiniBand's encoding: 4.096 µs times two to this power.
     pub(crate) response_timeout: u8,
     pub(crate) retries: u8,
 }
@@ -213,11 +213,11 @@ impl Req {
         transport: Transport,
         own: &Parameters,
         psn: u32,
-        patience: Patience,
+        retry_policy: RetryPolicy,
     ) -> Option<Self> {
         let reliable = transport == Transport::Rc;
         let if_reliable = |value: u8| if reliable { value } else { 0 };
-        let timeout = u32::from(patience.response_timeout) << 3;
+        let timeout = u32::from(retry_policy.response_timeout) << 3;
         let flags = u32::from(!reliable) << 1 | u32::from(own.flow_control);
         let retries = u32::from(if_reliable(own.retry_count.min(7)));
         Some(Self {
@@ -228,7 +228,7 @@ impl Req {
             psn_and_retries: (psn << 8 | timeout | retries).into(),
             pkey: path.pkey,
             mtu_and_rnr_retries: path.mtu() << 4 | if_reliable(own.rnr_retry_count.min(7)),
-            cm_retries_and_srq: patience.retries << 4 | u8::from(own.has_srq) << 3,
+            cm_retries_and_srq: retry_policy.retries << 4 | u8::from(own.has_srq) << 3,
             primary: ReqPath {
                 local_lid: path.slid,
                 remote_lid: path.dlid,
@@ -257,14 +257,14 @@ impl Req {
     }
 
     /// How long the sender takes to answer, and how often to ask it.
-    pub(crate) fn patience(&self) -> Patience {
-        Patience {
+    pub(crate) fn retry_policy(&self) -> RetryPolicy {
+        RetryPolicy {
             response_timeout: self.psn_and_retries.get() as u8 >> 3,
             retries: self.cm_retries_and_srq >> 4,
         }
     }
 
-    /// The sender's, as the receiver sees them: what one end initiates, the other responds to.
+    /// The sender's parameters, as the receiver sees them: what one end initiates, the other responds to.
     pub(crate) fn parameters(&self) -> Parameters {
         Parameters {
             qp: self.qp_and_responder_resources.get() >> 8,
@@ -279,7 +279,7 @@ impl Req {
         }
     }
 
-    /// The way back to the sender.
+    /// The path back to the sender.
     pub(crate) fn reverse_path(&self) -> PathRecord {
         let there = &self.primary;
         let (flow, lifetime) = (there.flow_label_and_rate.get(), there.ack_timeout >> 3);
@@ -316,7 +316,7 @@ impl Rep {
         self.psn.get() >> 8
     }
 
-    /// The sender's, as the receiver sees them.
+    /// The sender's parameters, as the receiver sees them.
     pub(crate) fn parameters(&self) -> Parameters {
         Parameters {
             qp: self.qp.get() >> 8,
@@ -352,7 +352,8 @@ impl Rej {
         }
     }
 
-    /// Withdraws a request. The receiver has no ID for it yet, and finds it by the sender's GUID.
+    /// Withdraws a request. We lack the receiver's communication ID, so the REJ carries our GUID for it to
+    /// find the request by.
     pub(crate) fn withdrawal(ids: Ids, guid: u64) -> Self {
         let mut rej = Self::new(ids, about::OTHER, reason::TIMEOUT);
         rej.information_length = 8 << 1;

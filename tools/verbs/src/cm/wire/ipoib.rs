@@ -29,14 +29,14 @@ pub(crate) struct LinkAddress {
     pub(crate) gid: Gid,
 }
 
-/// What a packet says.
+/// An ARP or neighbour discovery message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Statement {
+pub(crate) enum Message {
     WhoHas {
         target: IpAddr,
         asker: IpAddr,
     },
-    /// `asker` is `None` if it is told to everyone, unasked.
+    /// `asker` is `None` in a gratuitous ARP or an unsolicited advertisement.
     IsAt {
         target: IpAddr,
         asker: Option<IpAddr>,
@@ -80,13 +80,13 @@ pub(crate) fn solicited_node(target: Ipv6Addr) -> Ipv6Addr {
     Ipv6Addr::from_bits(0xff02 << 112 | 0x1_ff00_0000 | target.to_bits() & 0xff_ffff)
 }
 
-impl Statement {
-    /// With the link-layer address of its sender.
+impl Message {
+    /// Also returns the sender's link-layer address.
     pub(crate) fn parse(packet: &[u8]) -> Option<(Self, LinkAddress)> {
         if packet.starts_with(&ARP[..2]) {
             let (arp, _) = Arp::read_from_prefix(packet).ok()?;
             let (sender, target) = (arp.sender.into(), arp.target.into());
-            let statement = match arp.operation.get() {
+            let message = match arp.operation.get() {
                 _ if arp.format != ARP_FORMAT => return None,
                 ARP_REQUEST if sender == target => Self::IsAt {
                     target,
@@ -102,11 +102,11 @@ impl Statement {
                 },
                 _ => return None,
             };
-            return Some((statement, arp.sender_link));
+            return Some((message, arp.sender_link));
         }
         let (ip, _) = Discovery::read_from_prefix(packet).ok()?;
         let target = ip.target.into();
-        let statement = match (ip.kind, ip.option) {
+        let message = match (ip.kind, ip.option) {
             _ if !packet.starts_with(&IPV6[..2]) || ip.next_header != ICMPV6 => return None,
             (SOLICITATION, [1, 3, ..]) => Self::WhoHas {
                 target,
@@ -118,10 +118,10 @@ impl Statement {
             }
             _ => return None,
         };
-        Some((statement, ip.link))
+        Some((message, ip.link))
     }
 
-    /// Both addresses are of one family.
+    /// `target` and `asker` must be of the same family.
     pub(crate) fn encode(self, own: LinkAddress) -> Vec<u8> {
         let v4 = |address| match address {
             IpAddr::V4(address) => address,

@@ -3,9 +3,9 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-pub(super) const BASE_VERSION: u8 = 1;
-/// That of both classes that we speak.
-pub(super) const CLASS_VERSION: u8 = 2;
+const BASE_VERSION: u8 = 1;
+/// Communication management and subnet administration have the same version.
+const CLASS_VERSION: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
