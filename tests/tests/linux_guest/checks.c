@@ -147,6 +147,26 @@ static void reregister(void)
 	CHECK(outcome(write_to(b.memory, rkey), a.mr->lkey) == IBV_WC_REM_ACCESS_ERR);
 }
 
+static void reregister_zero_based(void)
+{
+	const int access = IBV_ACCESS_ZERO_BASED | IBV_ACCESS_LOCAL_WRITE;
+	char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct ibv_mr *mr = ibv_reg_mr(b.pd, page, 4096, access);
+
+	CHECK(mr && !ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, access | REMOTE));
+	pair(NULL);
+	strcpy(a.memory, "arrived");
+	CHECK(outcome(write_to((void *)16, mr->rkey), a.mr->lkey) == IBV_WC_SUCCESS);
+	CHECK(!strcmp(page + 16, "arrived"));
+}
+
+/* The device fails the first H_FREE_RESOURCE. The region lives on, so its pages must stay pinned. */
+static void failed_free(void)
+{
+	CHECK(ibv_dereg_mr(b.mr) == EIO);
+	CHECK(!ibv_dereg_mr(b.mr));
+}
+
 /* A destroyed queue pair takes its own completions with it, and leaves the others in order. */
 static void shared_cq(void)
 {
@@ -248,6 +268,7 @@ int main(int argc, char **argv)
 	} checks[] = {
 		NAMED(no_system_call), NAMED(events), NAMED(multicast), NAMED(window),
 		NAMED(reregister), NAMED(shared_cq), NAMED(isolation), NAMED(loss),
+		NAMED(reregister_zero_based), NAMED(failed_free),
 	};
 
 	for (size_t i = 0; argc == 2 && i < sizeof(checks) / sizeof(*checks); i++) {

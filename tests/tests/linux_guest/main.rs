@@ -64,10 +64,11 @@ fn linux_guest_pair_runs_stock_tools_and_recovers() {
 
     // These make mistakes on purpose.
     step("Python tests", || stock::python_tests(&old));
+    let checks = lab.compile("checks", &["-libverbs"]);
     step("our own checks", || {
-        let program = lab.compile("checks", &["-libverbs"]);
-        let names = "no_system_call events multicast window reregister shared_cq isolation";
-        let script = format!("for name in {names}; do {program} $name || exit; done");
+        let names = "no_system_call events multicast window shared_cq isolation \
+            reregister reregister_zero_based";
+        let script = format!("for name in {names}; do {checks} $name || exit; done");
         [&old, &new].map(|guest| guest.check(&script).unwrap())
     });
     step("conformance", || {
@@ -77,6 +78,9 @@ fn linux_guest_pair_runs_stock_tools_and_recovers() {
     });
     eventually("all is freed", || {
         [lab.resources(0), lab.resources(1)] == idle
+    });
+    step("failed hypercalls", || {
+        recovery::failed_hypercalls(&lab, &old, &checks)
     });
     for guest in [&old, &new] {
         recovery::assert_no_warning(guest);

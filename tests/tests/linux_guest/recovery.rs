@@ -1,5 +1,7 @@
 //! Things end abruptly, and nothing is left behind.
 
+use ehca_device::mmio::hypercall::{Opcode, ReturnCode};
+use ehca_device::{Action, Fault};
 use ehca_guest::{Guest, Job};
 
 use crate::lab::{Lab, eventually};
@@ -93,4 +95,26 @@ pub(crate) fn reboot(lab: &Lab, guest: &Guest, other: &Guest) {
         [lab.resources(0), lab.resources(1)] == idle
     });
     assert_well(other, guest);
+}
+
+/// `guest` is idle and has adapter 0, and `checks` is the program of that name.
+pub(crate) fn failed_hypercalls(lab: &Lab, guest: &Guest, checks: &str) {
+    let mut control = lab.control();
+    let fail_once = |opcode: Opcode| {
+        let (opcode, code) = (Some(opcode.0), ReturnCode::H_HARDWARE.0);
+        Fault::new(Action::FailHypercall { opcode, code })
+            .adapter(0)
+            .limit(1)
+    };
+    control.inject(fail_once(Opcode::H_FREE_RESOURCE)).unwrap();
+    guest.check(&format!("{checks} failed_free")).unwrap();
+
+    let watching = guest.spawn("exec stdbuf -oL ibv_asyncwatch").unwrap();
+    watching.wait_for("async event FD").unwrap();
+    control.inject(fail_once(Opcode::H_RESET_EVENTS)).unwrap();
+    control.set_link(0, 2, false).unwrap();
+    eventually("the fault fires", || lab.status().faults[1].fired == 1);
+    control.clear_faults().unwrap();
+    watching.wait_for("IBV_EVENT_PORT_ACTIVE").unwrap();
+    watching.kill().unwrap();
 }

@@ -75,14 +75,19 @@ pub(crate) fn perftest(server: &Guest, client: &Guest) {
     }
 }
 
-/// Its server tells the client to connect before it listens. Slow management datagrams keep the
-/// client from winning that race when the server's QEMU has to wait for a CPU.
+/// Its server tells the client to connect before it listens. Slow datagrams keep the client, which
+/// has adapter 0, from winning that race when the server's QEMU has to wait for a CPU.
 pub(crate) fn perftest_with_rdma_cm(lab: &Lab, server: &Guest, client: &Guest) {
     let mut control = lab.control();
-    let slow = Fault::new(Action::Delay(Duration::from_millis(300))).qp(1);
-    control.inject(slow).unwrap();
+    let slow = Fault::new(Action::Delay(Duration::from_millis(300))).adapter(0);
+    let status = lab.status();
+    for qp in &status.adapters[0].queue_pairs {
+        if qp.transport == "UD" {
+            control.inject(slow.clone().qp(qp.number)).unwrap();
+        }
+    }
     one_perftest(server, client, "ib_write_bw -R");
-    assert!(lab.status().faults[0].fired > 0);
+    assert!(lab.status().faults.iter().any(|fault| fault.fired > 0));
     control.clear_faults().unwrap();
 }
 

@@ -179,6 +179,22 @@ static int ehca_flush(struct ehca_cq *cq, struct ib_wc *wc, int room)
 	return count;
 }
 
+static bool ehca_has_flushes(struct ehca_cq *cq)
+{
+	unsigned long token;
+	struct ehca_qp *qp;
+	bool found = false;
+
+	if (!READ_ONCE(cq->ring.page->stopped))
+		return false;
+	rcu_read_lock();
+	xa_for_each(&cq->queue->dev->qps.objects, token, qp)
+		found |= (qp->ib.send_cq == &cq->ib && qp->sq.tail != qp->sq.head) ||
+			 (qp->ib.recv_cq == &cq->ib && qp->rq.tail != qp->rq.head);
+	rcu_read_unlock();
+	return found;
+}
+
 static int ehca_poll_cq(struct ib_cq *ibcq, int room, struct ib_wc *wc)
 {
 	struct ehca_dev *dev = to_ehca(dev, ibcq->device);
@@ -210,7 +226,8 @@ static int ehca_req_notify_cq(struct ib_cq *ibcq, enum ib_cq_notify_flags notify
 
 	spin_lock_irqsave(&cq->lock, flags);
 	ehca_cq_arm(&cq->ring, (notify & IB_CQ_SOLICITED_MASK) == IB_CQ_SOLICITED);
-	missed = notify & IB_CQ_REPORT_MISSED_EVENTS && ehca_cq_peek(&cq->ring, 0);
+	missed = notify & IB_CQ_REPORT_MISSED_EVENTS &&
+		 (ehca_cq_peek(&cq->ring, 0) || ehca_has_flushes(cq));
 	spin_unlock_irqrestore(&cq->lock, flags);
 	return missed;
 }

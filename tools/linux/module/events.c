@@ -186,11 +186,13 @@ static irqreturn_t ehca_neq_thread(int irq, void *data)
 {
 	struct ehca_dev *dev = data;
 	u64 entry;
+	int err;
 
 	while (ehca_eq_next(&dev->neq, &entry))
 		ehca_notify(dev, entry);
 	/* This enables the next interrupt, and raises one if an entry came meanwhile. */
-	ehca_call(dev, EHCA_H_RESET_EVENTS, dev->neq.handle, U64_MAX);
+	err = ehca_call(dev, EHCA_H_RESET_EVENTS, dev->neq.handle, U64_MAX);
+	WRITE_ONCE(dev->neq_is_disarmed, err != 0);
 	return IRQ_HANDLED;
 }
 
@@ -230,7 +232,7 @@ static void ehca_fail_queues(struct ehca_dev *dev)
 	local_bh_enable();
 }
 
-static bool ehca_has_gone(struct ehca_dev *dev)
+static bool ehca_fail_if_gone(struct ehca_dev *dev)
 {
 	if (ehca_load(dev->bar0 + EHCA_BAR0_MAGIC) == EHCA_PCI_MAGIC)
 		return false;
@@ -245,10 +247,13 @@ static void ehca_watch(struct work_struct *work)
 {
 	struct ehca_dev *dev = container_of(work, struct ehca_dev, watchdog.work);
 
-	if (ehca_has_gone(dev))
+	if (ehca_fail_if_gone(dev)) {
 		ehca_tell_port(dev, 0, IB_EVENT_DEVICE_FATAL);
-	else
-		schedule_delayed_work(&dev->watchdog, round_jiffies_relative(HZ));
+		return;
+	}
+	if (READ_ONCE(dev->neq_is_disarmed))
+		irq_wake_thread(dev->neq.irq, dev);
+	schedule_delayed_work(&dev->watchdog, round_jiffies_relative(HZ));
 }
 
 static void ehca_eq_destroy(struct ehca_dev *dev, struct ehca_eq *eq)
@@ -352,5 +357,5 @@ void ehca_stop_port_events(struct ehca_dev *dev)
 	free_irq(dev->neq.irq, dev);
 	/* Unregistering waits for clients' sends, which must be flushed if the device has gone. */
 	if (!dev->failed)
-		ehca_has_gone(dev);
+		ehca_fail_if_gone(dev);
 }

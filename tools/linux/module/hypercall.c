@@ -64,11 +64,17 @@ void ehca_unlock_block(struct ehca_dev *dev)
 	mutex_unlock(&dev->block_lock);
 }
 
+/* H_HARDWARE does not prove it, since a working device may return that too. */
+bool ehca_is_gone(struct ehca_dev *dev)
+{
+	return READ_ONCE(dev->failed) || ehca_load(dev->bar0 + EHCA_BAR0_MAGIC) != EHCA_PCI_MAGIC;
+}
+
 /* Once this succeeds, the device no longer touches the resource's memory. */
 int ehca_free(struct ehca_dev *dev, u64 handle)
 {
 	/* r6 = 1 lets a failed CQ be freed. Other resources ignore it. */
 	int err = ehca_call(dev, EHCA_H_FREE_RESOURCE, handle, 1);
 
-	return err == -EIO ? 0 : err;
+	return err && ehca_is_gone(dev) ? 0 : err;
 }

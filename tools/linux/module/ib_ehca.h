@@ -108,6 +108,7 @@ struct ehca_dev {
 	struct ehca_port ports[EHCA_MAX_PORTS];
 	struct ehca_eq eqs[EHCA_MAX_VECTORS];	/* the first also takes QP and SRQ events */
 	struct ehca_eq neq;
+	bool neq_is_disarmed;		/* H_RESET_EVENTS failed, so the watchdog tries again */
 	struct delayed_work watchdog;
 
 	struct ida pds;
@@ -138,6 +139,7 @@ struct ehca_mr {
 	/* A process's region. */
 	struct ib_umem *umem;	/* NULL if it is empty */
 	u64 start;
+	u64 iova;		/* ib.iova is the core's, and is not 0 for a zero-based region */
 	int access;
 
 	/* A fast-registration region. */
@@ -239,6 +241,7 @@ int ehca_hypercall(struct ehca_dev *dev, u64 opcode, const u64 *args, size_t cou
 
 void *ehca_lock_block(struct ehca_dev *dev) __acquires(&dev->block_lock);
 void ehca_unlock_block(struct ehca_dev *dev) __releases(&dev->block_lock);
+bool ehca_is_gone(struct ehca_dev *dev);
 int ehca_free(struct ehca_dev *dev, u64 handle);
 
 /* queue.c */

@@ -153,6 +153,7 @@ static struct ib_mr *ehca_pin_region(struct ib_pd *pd, u64 start, u64 length, u6
 	}
 	mr->umem = umem;
 	mr->start = start;
+	mr->iova = iova;
 	mr->ib.iova = iova;
 	mr->ib.length = length;
 	err = umem ? ehca_register_umem(to_ehca(dev, pd->device), mr) : 0;
@@ -189,9 +190,10 @@ static struct ib_mr *ehca_rereg_user_mr(struct ib_mr *ibmr, int flags, u64 start
 		return ehca_pin_region(pd, old->start, ibmr->length, old->start, access);
 	/* Pages that were pinned for reading may be shared with a file or another process. */
 	if (ib_access_writable(access) && !old->umem->writable)
-		return ehca_pin_region(pd, old->start, ibmr->length, ibmr->iova, access);
+		return ehca_pin_region(pd, old->start, ibmr->length, old->iova, access);
 
-	err = ehca_call(to_ehca(dev, pd->device), EHCA_H_REREGISTER_PMR, old->handle, ibmr->iova,
+	/* A page list of 0 keeps the pages, but only if the address and length are unchanged. */
+	err = ehca_call(to_ehca(dev, pd->device), EHCA_H_REREGISTER_PMR, old->handle, old->iova,
 			ibmr->length,
 			EHCA_PUT(EHCA_REGION_CONTROLS_ACCESS_WORD, ehca_rights(access)) |
 			EHCA_PUT(EHCA_REGION_CONTROLS_PD, to_ehca(pd, pd)->number), 0);

@@ -211,8 +211,8 @@ static u32 ehca_forget_in(struct ib_cq *ibcq, struct ehca_qp *qp)
 	return receives;
 }
 
-/* Follows a move to RESET. The provider does the same for a process's queue pair. */
-void ehca_qp_forget_work(struct ehca_qp *qp)
+/* Removes a kernel QP's completions, and gives its SRQ back the receives among them. */
+static void ehca_forget_completions(struct ehca_qp *qp)
 {
 	u32 receives;
 
@@ -226,6 +226,14 @@ void ehca_qp_forget_work(struct ehca_qp *qp)
 		srq->rq.tail += receives;
 		spin_unlock_irq(&srq->lock);
 	}
+}
+
+/* Follows a move to RESET. The provider does the same for a process's queue pair. */
+void ehca_qp_forget_work(struct ehca_qp *qp)
+{
+	if (!qp->sq.ids)
+		return;
+	ehca_forget_completions(qp);
 	ehca_wq_reset(&qp->sq);
 	ehca_wq_reset(&qp->rq);
 }
@@ -239,9 +247,12 @@ static int ehca_destroy_qp(struct ib_qp *ibqp, struct ib_udata *udata)
 	ehca_queue_stop(qp->queue);
 	/* A mapping may keep the device's QP allocated after this call, so stop its work. */
 	ehca_set_attribute(qp->queue, QP_STATE, qp_state, EHCA_QP_STATE_RESET);
+	/* While a poll can still find the QP, or it would drop receives without counting them. */
+	ehca_forget_completions(qp);
 	xa_erase_irq(&dev->qps.objects, qp->token);
 	if (READ_ONCE(dev->failed))
 		synchronize_rcu();
+	/* This also waits for any poll that has found the QP. */
 	ehca_qp_forget_work(qp);
 	ehca_queue_destroy(qp->queue);
 	kvfree(qp->sq.ids);
@@ -267,7 +278,7 @@ static int ehca_detach_mcast(struct ib_qp *ibqp, union ib_gid *gid, u16 lid)
 	int err = ehca_multicast(ibqp, EHCA_H_DETACH_MCQP, gid, lid);
 
 	/* The core cannot destroy a queue pair that it believes attached. */
-	return err == -EIO ? 0 : err;
+	return err && ehca_is_gone(to_ehca(dev, ibqp->device)) ? 0 : err;
 }
 
 static int ehca_create_srq(struct ib_srq *ibsrq, struct ib_srq_init_attr *init,
