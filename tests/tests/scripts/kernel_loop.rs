@@ -2,9 +2,11 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
 
 use crate::EHCA;
@@ -82,6 +84,21 @@ fn gdb_stops_in_the_probe_function_and_added_arguments_arrive() {
     ] {
         assert!(said.contains(part), "{part:?} is not in:\n{said}");
     }
+}
+
+#[test]
+#[ignore = "downloads QEMU and Debian"]
+fn under_nohup_a_guest_outlives_a_hangup_of_its_job() {
+    let mut nohup = Command::new("nohup");
+    nohup.args([EHCA, "guest", "--no-driver", "--", "sh", "-c"]);
+    nohup.arg("echo before; sleep 2; echo after");
+    nohup.stdin(Stdio::null()).stdout(Stdio::piped());
+    let mut job = nohup.process_group(0).spawn().unwrap();
+    let mut lines = BufReader::new(job.stdout.take().unwrap()).lines();
+    assert_eq!(lines.next().unwrap().unwrap(), "before");
+    kill_process_group(Pid::from_child(&job), Signal::HUP).unwrap();
+    assert_eq!(lines.next().unwrap().unwrap(), "after");
+    assert!(job.wait().unwrap().success());
 }
 
 #[test]

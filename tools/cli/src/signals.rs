@@ -47,16 +47,19 @@ pub(crate) fn stop_requests() -> io::Result<OwnedFd> {
 }
 
 /// Makes the same three signals set [`is_stop_requested`]. This works after threads have started.
-pub(crate) fn catch_stop_requests() {
+/// Says whether SIGHUP is left ignored.
+pub(crate) fn catch_stop_requests() -> bool {
     extern "C" fn note(_: c_int) {
         IS_STOP_REQUESTED.store(true, Ordering::Relaxed);
     }
+    let is_under_nohup = ignore_hangups();
     for signal in [SIGHUP, SIGINT, SIGTERM] {
-        if signal != SIGHUP || !ignore_hangups() {
+        if signal != SIGHUP || !is_under_nohup {
             // SAFETY: the handler only stores to an atomic.
             unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
         }
     }
+    is_under_nohup
 }
 
 pub(crate) fn is_stop_requested() -> bool {

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, ChildStdout, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -30,6 +31,7 @@ pub struct Builder {
     machine: Machine,
     driver: Option<Driver>,
     number: u8,
+    own_process_group: bool,
 }
 
 impl Builder {
@@ -97,6 +99,13 @@ impl Builder {
         self
     }
 
+    /// Keeps a terminal's signals from QEMU, which exits on SIGHUP even under `nohup`.
+    #[doc(hidden)]
+    pub fn own_process_group(mut self, own_process_group: bool) -> Self {
+        self.own_process_group = own_process_group;
+        self
+    }
+
     /// Starts QEMU and waits until the guest takes commands.
     pub fn boot(mut self) -> Result<Guest> {
         for share in &mut self.machine.shares {
@@ -109,6 +118,9 @@ impl Builder {
         let log = File::create(dir.join("qemu.log")).at(dir)?;
         let mut command = qemu::command(&self.image, &self.machine, dir);
         log::debug!("{command:?}");
+        if self.own_process_group {
+            command.process_group(0);
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut qemu = command.stderr(log).spawn().at(&self.image.qemu)?;
 
@@ -257,6 +269,7 @@ impl Guest {
             },
             driver: None,
             number: 0,
+            own_process_group: false,
         }
     }
 

@@ -128,7 +128,8 @@ fn run_on(subnet: &Subnet, args: &Args) -> Result<ExitCode> {
     let stub = args.gdb.then(|| gdb::Stub::new(scratch.path()));
     let started = describe(args, &shares, &progress, &warn).and_then(|(builder, modules)| {
         // From here on there are guests and folders to clear away before leaving.
-        crate::signals::catch_stop_requests();
+        let is_under_nohup = crate::signals::catch_stop_requests();
+        let builder = builder.own_process_group(is_under_nohup);
         progress("Booting");
         let builders = numbers.clone().zip(sockets).map(|(number, socket)| {
             let builder = builder.clone().number(number).adapter(socket);
