@@ -447,6 +447,8 @@ fn a_request_waits_half_a_second_for_a_listener() {
         assert_eq!(connect(&[]).unwrap_err().0, libc::EINVAL);
         pair.wait(SECOND * 2 / 5);
         assert!(pair.transcript.is_empty() && pair.events[CLIENT].is_empty());
+        let terms = pair.ends[CLIENT].qp_attributes(client).unwrap().terms;
+        assert_eq!(terms.unwrap().responder_resources, 2);
         (pair, listener)
     };
 

@@ -39,6 +39,9 @@ pub(crate) unsafe fn command(descriptor: c_int, bytes: &[u8]) -> isize {
         // Another thread may destroy the id whose event woke us, and close the channel, as rping does when
         // it exits. On Linux the wait then goes on.
         let is_abandoned = || has_waited && CHANNELS.inode(descriptor) != channel;
+        if is_abandoned() {
+            return await_signal();
+        }
         // SAFETY: as the caller promises.
         let attempt = || match unsafe { run(descriptor, bytes) } {
             Err(_) if is_abandoned() => Ok(Outcome::NoEventYet as c_int),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::cm::event::Parameters;
 use crate::cm::host::Route;
 use crate::cm::timers::from_exponent;
 use crate::cm::wire::communication::*;
@@ -42,6 +43,19 @@ pub(crate) struct Terms {
     pub(crate) initiator_depth: u8,
     pub(crate) retry_count: u8,
     pub(crate) rnr_retry_count: u8,
+}
+
+impl Terms {
+    /// What the active side knows before the peer has replied.
+    pub(in crate::cm) fn requested(own: &Parameters) -> Self {
+        Self {
+            local_qp: own.qp,
+            responder_resources: own.responder_resources,
+            initiator_depth: own.initiator_depth,
+            retry_count: own.retry_count.min(7),
+            ..Self::default()
+        }
+    }
 }
 
 pub(super) struct Connection {

@@ -76,12 +76,8 @@ impl Connections {
             let mut request = Req::new(path, transport, own, psn, RETRY_POLICY).ok_or(TOO_LONG)?;
             (request.local_id, request.guid) = (id.into(), host.guid().into());
             connection.terms = Terms {
-                local_qp: own.qp,
                 receive_psn: psn,
-                responder_resources: own.responder_resources,
-                initiator_depth: own.initiator_depth,
-                retry_count: own.retry_count.min(7),
-                ..Terms::default()
+                ..Terms::requested(own)
             };
             (State::ReqSent, request.into_mad(connection.transaction))
         };

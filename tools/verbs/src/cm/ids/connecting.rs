@@ -2,6 +2,7 @@
 
 use ehca_driver::{Path, Transport};
 
+use super::early::EarlyRequest;
 use super::identifier::{Id, State};
 use super::manager::Manager;
 use crate::cm::address::{Address, IP_HEADER_SIZE, IbAddress, ip_header, parse_ip_header};
@@ -246,7 +247,8 @@ impl Manager {
                 "the port is not in the path's partition",
             ))?,
             qkey: id.qkey(),
-            terms: terms.map(|(terms, _)| terms),
+            terms: (terms.map(|(terms, _)| terms))
+                .or(id.early_request.as_ref().map(EarlyRequest::terms)),
             path: path.map(|it| {
                 (
                     it.path(),

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::identifier::{Id, State};
 use super::manager::Manager;
+use crate::cm::connections::Terms;
 use crate::cm::event::Parameters;
 use crate::cm::host::{Host, Result};
 
@@ -18,6 +19,12 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 pub(super) struct EarlyRequest {
     own: Parameters,
     deadline: Duration,
+}
+
+impl EarlyRequest {
+    pub(super) fn terms(&self) -> Terms {
+        Terms::requested(&self.own)
+    }
 }
 
 impl Id {
