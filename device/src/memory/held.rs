@@ -125,7 +125,7 @@ impl Held {
         if let Some((last, place)) = run.payloads.last()
             && (*last, place.len()) == (address, bytes.len())
         {
-            // It overwrites the payload before it, which the guest has no right to see.
+            // It overwrites the payload before it, which nothing promises that the guest ever sees.
             run.bytes[place.clone()].copy_from_slice(bytes);
             return true;
         }

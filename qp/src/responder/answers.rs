@@ -107,7 +107,7 @@ impl QueuePair {
     }
 
     /// Whether `hold_reads` is set.
-    fn holds_reads(&self) -> bool {
+    pub fn holds_reads(&self) -> bool {
         qpedx_hcr::HOLD_READS.is_set(self.registers.qpedx_hcr.get())
     }
 
