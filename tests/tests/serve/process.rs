@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each suite uses its own part")]
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::thread::JoinHandle;
@@ -61,6 +62,14 @@ impl Serve {
         // glibc then gives large blocks back at once, so that the server's size shows what it holds.
         command.env("MALLOC_MMAP_THRESHOLD_", "32768");
         command.env_remove("RUST_LOG");
+        // If the tests run under `nohup`, the server would inherit that and ignore their hangups.
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGHUP, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process = Running(command.spawn().unwrap());
         // The test harness shows the log only if the test fails.
