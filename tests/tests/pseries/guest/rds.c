@@ -13,7 +13,8 @@
  */
 #define FRAGMENT 4096
 #define SERVER_PORT 1
-#define CLIENT_PORT (2 + getpid() % 62)
+#define FIRST_CLIENT_PORT 2
+#define CLIENT_PORTS 62
 
 struct answer {
 	uint64_t clear, message_sum, window_sum;
@@ -28,13 +29,18 @@ static struct sockaddr_in endpoint(const char *ip, uint16_t port)
 	return place;
 }
 
-static int bound_socket(const char *ip, uint16_t port)
+/* Takes a free one of `count` ports. The search starts by process ID, so that a late answer seldom reaches the next client. */
+static int bound_socket(const char *ip, uint16_t first, int count)
 {
-	struct sockaddr_in own = endpoint(ip, port);
 	int rds = socket(AF_RDS, SOCK_SEQPACKET, 0);
 
-	must(bind(rds, (void *)&own, sizeof(own)) == 0);
-	return rds;
+	for (int tried = 1;; tried++) {
+		struct sockaddr_in own = endpoint(ip, first + (getpid() + tried) % count);
+
+		if (bind(rds, (void *)&own, sizeof(own)) == 0)
+			return rds;
+		must(errno == EADDRINUSE && tried < count);
+	}
 }
 
 /* rds-serve OWN: answers each message, and maps the window afresh for each long one. */
@@ -43,7 +49,7 @@ void rds_serve(char **args)
 	static uint64_t message[MESSAGE / 8], window[WINDOW / 8];
 	struct answer answer = { 0 };
 	struct rds_get_mr_args map = { { AS_U64(window), WINDOW }, AS_U64(&answer.cookie), RDS_RDMA_READWRITE };
-	int rds = bound_socket(args[0], SERVER_PORT);
+	int rds = bound_socket(args[0], SERVER_PORT, 1);
 
 	puts("serving");
 	for (;;) {
@@ -84,7 +90,7 @@ void rds_send(char **args)
 {
 	struct sockaddr_in peer = endpoint(args[1], SERVER_PORT);
 
-	ask(bound_socket(args[0], CLIENT_PORT), &peer);
+	ask(bound_socket(args[0], FIRST_CLIENT_PORT, CLIENT_PORTS), &peer);
 }
 
 /* Returns the status that RDS reports for one RDMA at the start of the window. */
@@ -117,7 +123,7 @@ void rds_rdma(char **args)
 {
 	static uint64_t written[WINDOW / 8], read_back[WINDOW / 8];
 	struct sockaddr_in peer = endpoint(args[1], SERVER_PORT);
-	int rds = bound_socket(args[0], CLIENT_PORT);
+	int rds = bound_socket(args[0], FIRST_CLIENT_PORT, CLIENT_PORTS);
 	struct answer before = ask(rds, &peer);
 	uint64_t state = getpid();
 
