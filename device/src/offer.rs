@@ -40,6 +40,8 @@ pub(crate) struct Offer {
     pub(crate) multicast_groups: u32,
     /// The queue pairs attached to one multicast group.
     pub(crate) group_members: u32,
+    /// Whether the `wake_to_flush` quirk covers work that is posted after the queue pair has failed.
+    pub(crate) wakes_for_late_work: bool,
     pub(crate) pace: Pace,
 }
 
@@ -91,6 +93,7 @@ impl Offer {
         reads: READ_SLOTS as u32,
         multicast_groups: 1024,
         group_members: 64,
+        wakes_for_late_work: true,
         pace: Pace::CURRENT,
     };
 

@@ -7,7 +7,7 @@ use ehca_driver::*;
 use ehca_mmio::bar0::quirks;
 use ehca_mmio::cqtemm::cqx_feca;
 use ehca_mmio::hypercall::Opcode;
-use ehca_mmio::qptemm::{qpx_rqa, qpx_rqc};
+use ehca_mmio::qptemm::{qpx_rqa, qpx_rqc, qpx_sqa};
 
 fn stock(transport: Transport) -> Result<Bench> {
     let builder = Bench::builder().features(Features::empty());
@@ -102,6 +102,38 @@ fn wake_to_flush_raises_one_event_once_a_failed_send_has_been_polled() -> Result
         let wanted = (quirks != 0).then(|| qp.receive_cq().id());
         assert_eq!(woken(subnet, &qp)?, wanted.as_slice());
         assert_eq!(woken(subnet, &qp)?, [0; 0]);
+    }
+    Ok(())
+}
+
+/// The error's interrupt can come between two posts of one RDS message, and RDS then waits for the second.
+#[test]
+fn wake_to_flush_raises_one_event_for_work_posted_after_the_last_poll() -> Result<()> {
+    for quirks in [0, quirks::WAKE_TO_FLUSH.mask()] {
+        let Bench { a, subnet, .. } = &stock(Transport::Rc)?;
+        let qp = with_two_cqs(a, quirks)?;
+        let after_ringing = |doorbell| {
+            qp.page().store(doorbell, 1)?;
+            woken(subnet, &qp)
+        };
+        subnet.inject(Fault::new(Action::Drop)).unwrap();
+        qp.post(Work::send(a.buffer.sge(..8)))?;
+        woken(subnet, &qp)?;
+        woken(subnet, &qp)?;
+        // The poll that takes the error completion will flush this one.
+        assert_eq!(after_ringing(qpx_sqa::OFFSET)?, [0; 0]);
+
+        qp.send_cq().page().store(cqx_feca::OFFSET, 1)?;
+        woken(subnet, &qp)?;
+        assert_eq!(woken(subnet, &qp)?, [0; 0]);
+        for (doorbell, cq) in [
+            (qpx_sqa::OFFSET, qp.send_cq()),
+            (qpx_rqa::OFFSET, qp.receive_cq()),
+        ] {
+            let wanted = (quirks != 0).then(|| cq.id());
+            assert_eq!(after_ringing(doorbell)?, wanted.as_slice());
+            assert_eq!(woken(subnet, &qp)?, [0; 0]);
+        }
     }
     Ok(())
 }

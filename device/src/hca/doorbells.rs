@@ -6,7 +6,7 @@ use ehca_qp::{Nanos, Transport};
 use super::adapter::Hca;
 use super::completions::CqFailure;
 use super::queue_pairs::Watch;
-use super::quirks;
+use super::quirks::{self, LateWork};
 use super::schedule::{MAX_WATCHED, Watched};
 use super::work_queues::{SQ_KICK, SQ_TOTAL};
 use crate::memory::Intent;
@@ -64,6 +64,7 @@ fn post_sends(hca: &mut Hca, number: u32, register: &'static str, count: u64) ->
     };
     if qp.is_silent() {
         qp.has_late_sends |= count > 0;
+        quirks::wake_for_late_work(hca, number, LateWork::Send, count);
         return false;
     }
     let posted = qp.transport.posted_sends();
@@ -102,7 +103,7 @@ pub(super) fn ring_receives(hca: &mut Hca, number: u32, count: u64) {
         );
     }
     if qp.is_silent() {
-        return;
+        return quirks::wake_for_late_work(hca, number, LateWork::Receive, count);
     }
     let rung = (qp.queues.shadow.is_none()).then(|| quirks::new_receives(hca, number, count));
     let (qp, mut guest) = hca.qp(number);

@@ -63,6 +63,33 @@ pub(super) fn wake_failed_users(hca: &mut Hca, cq: u32) {
     }
 }
 
+pub(super) enum LateWork {
+    Send,
+    Receive,
+}
+
+/// A consumer that was interrupted while posting can add work after its last poll, and then waits for
+/// that work to be flushed too.
+#[cold]
+pub(super) fn wake_for_late_work(hca: &mut Hca, number: u32, work: LateWork, count: u64) {
+    if count == 0 || !hca.offer.wakes_for_late_work || !needs_waking(hca, number) {
+        return;
+    }
+    let qp = &hca.qps[number];
+    let Some(cqs) = qp.queues.cqs else { return };
+    let has_unread_error = |cq: &u32| hca.completions.queues[*cq].failed_users.contains(&number);
+    // The driver is not ready to flush yet, and will be woken when it is.
+    if qp.wakes_on_timer || cqs.iter().any(has_unread_error) {
+        return;
+    }
+    let [send_cq, receive_cq] = cqs;
+    let (cq, mut guest) = hca.cq(match work {
+        LateWork::Send => send_cq,
+        LateWork::Receive => receive_cq,
+    });
+    cq.trigger(Level::Solicited, &mut guest);
+}
+
 /// Raises one event on each completion queue that has work to flush. RDS crashes on an event that follows the
 /// flush, so there must be no more.
 pub(super) fn wake_to_flush(hca: &mut Hca, number: u32, polled: Option<u32>) {

@@ -23,6 +23,7 @@ pub(crate) const VERSION_1: Offer = Offer {
     reads: 4,
     multicast_groups: 1024,
     group_members: 64,
+    wakes_for_late_work: false,
     pace: Pace {
         send_window: 16,
         turn: 64,
@@ -54,6 +55,16 @@ impl Member for u32 {
 
     fn parse(number: u64, most: Self) -> Option<Self> {
         (number.try_into().ok()).filter(|limit| (1..=most).contains(limit))
+    }
+}
+
+impl Member for bool {
+    fn number(self) -> u64 {
+        self.into()
+    }
+
+    fn parse(number: u64, most: Self) -> Option<Self> {
+        (number <= most.number()).then_some(number == 1)
     }
 }
 
@@ -93,7 +104,8 @@ macro_rules! members {
 }
 members!(
     features, capabilities, page_sizes, queue_pairs, completion_queues, regions, windows, pages,
-    eq_entries, cq_entries, work_slots, sges, reads, multicast_groups, group_members;
+    eq_entries, cq_entries, work_slots, sges, reads, multicast_groups, group_members,
+    wakes_for_late_work;
     send_window, turn, step
 );
 
@@ -119,6 +131,7 @@ mod tests {
             ("reads", 1 << 32 | 1),
             ("regions", u32::MAX.into()),
             ("turn", 0),
+            ("wakes_for_late_work", 2),
             ("lanes", 1),
         ];
         for (name, number) in refused {
