@@ -107,6 +107,21 @@ impl Lab {
     }
 }
 
+impl Drop for Lab {
+    /// After a hang, this shows whether the guest is alive, and whether Soft-RoCE is waiting or retrying.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let state = "rdma resource show qp; rdma resource show cm_id
+                rdma statistic show; sleep 2; rdma statistic show; dmesg | tail -n 30";
+            let report = self.guest.check(state);
+            eprintln!(
+                "== the guest\n{}",
+                report.unwrap_or_else(|error| error.to_string())
+            );
+        }
+    }
+}
+
 fn with_a_lab(test: impl FnOnce(&Lab)) {
     let kernel = std::env::var("EHCA_TEST_KERNEL").map_or(Kernel::V6_1, |it| it.parse().unwrap());
     // The first call, outside the namespaces, fills the cache.
