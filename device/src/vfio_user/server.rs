@@ -172,6 +172,8 @@ impl Server {
     }
 
     /// Runs on this thread until `stop`, such as an eventfd or a signalfd, is readable.
+    ///
+    /// Before it returns, it ends its clients' RDMA CM connections to other machines.
     pub fn run_until(mut self, stop: impl AsFd) -> io::Result<()> {
         self.watch(&stop, STOP)?;
         let (origin, start) = (self.subnet.now(), Instant::now());
@@ -197,7 +199,10 @@ impl Server {
             } else {
                 continue;
             };
-            if !self.look(timeout, || origin + start.elapsed())? {
+            let clock = || origin + start.elapsed();
+            if !self.look(timeout, clock)? {
+                self.dismiss_all();
+                self.directory.finish(&self.subnet, clock);
                 return Ok(());
             }
             next_look = origin + start.elapsed() + LOOK_INTERVAL;
@@ -412,6 +417,12 @@ impl Server {
         }
     }
 
+    fn dismiss_all(&mut self) {
+        while let Some((token, peer)) = self.peers.pop_first() {
+            self.dismiss(token, *peer);
+        }
+    }
+
     fn dismiss(&mut self, token: Token, mut peer: Peer) {
         self.tracers.retain(|&tracer| tracer != token);
         // Closing is not enough while a child that the embedder has forked holds copies.
@@ -437,9 +448,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        while let Some((token, peer)) = self.peers.pop_first() {
-            self.dismiss(token, *peer);
-        }
+        self.dismiss_all();
     }
 }
 

@@ -1,6 +1,7 @@
 //! The vfio-user server and the control socket, as a library.
 
 mod control;
+mod farewells;
 mod maps;
 mod memory;
 mod protocol;
@@ -23,7 +24,11 @@ struct Served {
 }
 
 fn serve() -> Served {
-    let (subnet, directory) = (Subnet::new(), TempDir::new().unwrap());
+    serve_subnet(Subnet::new())
+}
+
+fn serve_subnet(subnet: Subnet) -> Served {
+    let directory = TempDir::new().unwrap();
     let socket = adapter_socket(&directory, 0);
     let mut server = Server::new(&subnet).unwrap();
     server.serve(&socket).unwrap();

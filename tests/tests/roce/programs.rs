@@ -60,6 +60,40 @@ fn each_listener_at_a_shared_address_gets_its_own_clients() {
 
 #[test]
 #[ignore = "needs user namespaces and .ci/roce.packages"]
+fn a_disconnect_completes_when_the_reply_of_a_server_that_has_exited_is_lost() {
+    isolated(|| {
+        compile_checked();
+        let [a, b] = [1, 2].map(|number| Machine::new(number, 1500));
+        let server = b.serve(&b.ipv4, "./checked s 0 8", true);
+        // REQ, REP, RTU, one message each way and DREQ come before the DREP.
+        let lose = fault("drop --kind send --nth 7");
+        let script = format!("{lose}; ./checked s 0 8 {}; {STATUS}", b.ipv4);
+        assert_eq!(fired(&a.exec(&a.ipv4, &script).check()), [1]);
+        server.check();
+    });
+}
+
+#[test]
+#[ignore = "needs user namespaces and .ci/roce.packages"]
+fn stopping_ehca_serve_disconnects_the_peers_of_its_programs() {
+    isolated(|| {
+        let [a, b] = [1, 2].map(|number| Machine::new(number, 1500));
+        let peer = b.serve(&b.ipv4, "rping -s", true);
+        let serve = format!(
+            "echo $$ >pid; exec ehca serve --dir subnet --roce {}",
+            a.ipv4
+        );
+        let serve = a.start(&serve).wait_for("Serving");
+        let rping = format!("ehca exec --dir subnet -- rping -c -v -a {}", b.ipv4);
+        let _client = a.start(&rping).wait_for("ping data");
+        at_the_switch("kill $(cat pid)");
+        serve.check();
+        peer.wait_for("DISCONNECT EVENT");
+    });
+}
+
+#[test]
+#[ignore = "needs user namespaces and .ci/roce.packages"]
 fn programs_of_one_exec_stay_off_the_network() {
     isolated(|| {
         let script = format!(

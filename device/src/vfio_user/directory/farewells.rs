@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ehca_qp::{Grh, Packet, Transport, wire};
+use rustix::event::{Timespec, poll};
 
 use super::request::Farewell;
 use crate::Subnet;
@@ -15,6 +16,10 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// While a fault is in force, each is sent this often. No reply can show that it arrived, since its sender has
 /// gone.
 const TRIES_UNDER_FAULTS: u8 = 16;
+/// A network loses datagrams by itself, so one for another machine is repeated even with no fault.
+const TRIES_ACROSS_A_NETWORK: u8 = 4;
+/// The most bursts that a stopping server sends, which take about three seconds.
+const MAX_LAST_BURSTS: usize = 64;
 const MAX_WAITING: usize = 1 << 16;
 
 #[derive(Default)]
@@ -34,25 +39,49 @@ impl Farewells {
     /// Sends those that are due, and says whether any are left.
     pub(super) fn send(&mut self, subnet: &Subnet) -> bool {
         if !self.waiting.is_empty() && self.paused_since.is_none_or(|it| it.elapsed() >= PAUSE) {
-            let tries = if subnet.has_faults() {
-                TRIES_UNDER_FAULTS
-            } else {
-                1
-            };
-            let burst: Vec<_> = self
-                .waiting
-                .drain(..BURST.min(self.waiting.len()))
-                .collect();
-            for (farewell, sent) in burst {
-                subnet.inject_packet(&encode(&farewell));
-                if sent + 1 < tries {
-                    self.waiting.push_back((farewell, sent + 1));
-                }
-            }
+            self.send_burst(subnet);
             self.paused_since = (!self.waiting.is_empty()).then(Instant::now);
         }
         !self.waiting.is_empty()
     }
+
+    /// Sends those for other machines, whose peers outlive this server. `clock` gives the subnet's time.
+    pub(super) fn finish(mut self, subnet: &Subnet, clock: impl Fn() -> Duration) {
+        self.waiting.retain(|(it, _)| leaves_the_machine(it));
+        for burst in 0..MAX_LAST_BURSTS {
+            if self.waiting.is_empty() {
+                return;
+            }
+            if burst > 0 {
+                // The seccomp filter of `ehca serve` allows `poll`, and no call that only sleeps.
+                _ = poll(&mut [], Timespec::try_from(PAUSE).ok().as_ref());
+            }
+            self.send_burst(subnet);
+            // A step does a limited amount of work, and may leave some of the burst.
+            _ = (0..BURST).all(|_| subnet.step(clock()).busy);
+        }
+    }
+
+    fn send_burst(&mut self, subnet: &Subnet) {
+        let has_faults = subnet.has_faults();
+        let count = BURST.min(self.waiting.len());
+        let burst: Vec<_> = self.waiting.drain(..count).collect();
+        for (farewell, sent) in burst {
+            subnet.inject_packet(&encode(&farewell));
+            let tries = match (has_faults, leaves_the_machine(&farewell)) {
+                (true, _) => TRIES_UNDER_FAULTS,
+                (false, true) => TRIES_ACROSS_A_NETWORK,
+                (false, false) => 1,
+            };
+            if sent + 1 < tries {
+                self.waiting.push_back((farewell, sent + 1));
+            }
+        }
+    }
+}
+
+fn leaves_the_machine(farewell: &Farewell) -> bool {
+    (farewell.gids).is_some_and(|[source, destination]| source != destination)
 }
 
 fn encode(farewell: &Farewell) -> Vec<u8> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rustix::io::Errno;
 
@@ -41,6 +42,12 @@ impl Directory {
     /// Sends the farewells that are due, and says whether it should be called again soon.
     pub(in crate::vfio_user) fn send_farewells(&self, subnet: &Subnet) -> bool {
         lock(&self.0).farewells.send(subnet)
+    }
+
+    /// Sends the farewells for other machines, before the server stops.
+    pub(in crate::vfio_user) fn finish(&self, subnet: &Subnet, clock: impl Fn() -> Duration) {
+        let farewells = std::mem::take(&mut lock(&self.0).farewells);
+        farewells.finish(subnet, clock);
     }
 }
 
