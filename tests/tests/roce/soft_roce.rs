@@ -48,9 +48,12 @@ impl Lab {
         let builder = Guest::builder(image).share_read_only(SCRATCH);
         let builder = (tap.split(' ')).fold(builder, |builder, word| builder.qemu_argument(word));
         let guest = builder.boot().unwrap();
+        // Soft-RoCE can deadlock if virtio-net holds on to its packets. docs/roce.md says how.
         let setup = format!(
             "modprobe -q crc32_generic || true
-            modprobe -a virtio_net rdma_rxe rdma_ucm
+            modprobe virtio_net napi_tx=0
+            grep -qx N /sys/module/virtio_net/parameters/napi_tx || exit
+            modprobe -a rdma_rxe rdma_ucm
             ip link set eth0 up
             ip address add {GUEST_IPV4}/24 dev eth0
             ip address add {GUEST_IPV6}/64 dev eth0 nodad
