@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::sync::mpsc::{Receiver, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ehca_device::vfio_user::directory::{Farewell, Request};
 use ehca_device::vfio_user::{Client, any_socket};
@@ -52,6 +52,17 @@ fn a_server_that_stops_sends_the_farewells_of_its_clients_first() {
     let (served, _client, copies) = connected();
     drop(served.thread);
     assert_eq!(copies.try_iter().count(), 4);
+}
+
+#[test]
+fn stopping_a_server_does_not_shorten_the_pause_between_copies() {
+    let (served, client, copies) = connected();
+    let start = Instant::now();
+    drop(client);
+    copies.recv_timeout(Duration::from_secs(120)).unwrap();
+    drop(served.thread);
+    assert_eq!(copies.try_iter().count(), 3);
+    assert!(start.elapsed() >= 3 * Duration::from_millis(50));
 }
 
 #[test]

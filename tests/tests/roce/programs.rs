@@ -65,7 +65,8 @@ fn a_disconnect_completes_when_the_reply_of_a_server_that_has_exited_is_lost() {
         compile_checked();
         let [a, b] = [1, 2].map(|number| Machine::new(number, 1500));
         let server = b.serve(&b.ipv4, "./checked s 0 8", true);
-        // REQ, REP, RTU, one message each way and DREQ come before the DREP.
+        // REQ, REP, RTU, one message each way and DREQ come before the DREP. If a stall causes a retransmission,
+        // an earlier packet is lost instead. The device's `farewells` tests do not depend on timing.
         let lose = fault("drop --kind send --nth 7");
         let script = format!("{lose}; ./checked s 0 8 {}; {STATUS}", b.ipv4);
         assert_eq!(fired(&a.exec(&a.ipv4, &script).check()), [1]);

@@ -40,7 +40,6 @@ impl Farewells {
     pub(super) fn send(&mut self, subnet: &Subnet) -> bool {
         if !self.waiting.is_empty() && self.paused_since.is_none_or(|it| it.elapsed() >= PAUSE) {
             self.send_burst(subnet);
-            self.paused_since = (!self.waiting.is_empty()).then(Instant::now);
         }
         !self.waiting.is_empty()
     }
@@ -48,13 +47,14 @@ impl Farewells {
     /// Sends those for other machines, whose peers outlive this server. `clock` gives the subnet's time.
     pub(super) fn finish(mut self, subnet: &Subnet, clock: impl Fn() -> Duration) {
         self.waiting.retain(|(it, _)| leaves_the_machine(it));
-        for burst in 0..MAX_LAST_BURSTS {
+        for _ in 0..MAX_LAST_BURSTS {
             if self.waiting.is_empty() {
                 return;
             }
-            if burst > 0 {
+            if let Some(since) = self.paused_since {
+                let rest = PAUSE.saturating_sub(since.elapsed());
                 // The seccomp filter of `ehca serve` allows `poll`, and no call that only sleeps.
-                _ = poll(&mut [], Timespec::try_from(PAUSE).ok().as_ref());
+                _ = poll(&mut [], Timespec::try_from(rest).ok().as_ref());
             }
             self.send_burst(subnet);
             // A step does a limited amount of work, and may leave some of the burst.
@@ -77,6 +77,7 @@ impl Farewells {
                 self.waiting.push_back((farewell, sent + 1));
             }
         }
+        self.paused_since = (!self.waiting.is_empty()).then(Instant::now);
     }
 }
 
