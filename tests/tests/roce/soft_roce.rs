@@ -52,7 +52,7 @@ impl Lab {
         let setup = format!(
             "modprobe -q crc32_generic || true
             modprobe virtio_net napi_tx=0
-            grep -qx N /sys/module/virtio_net/parameters/napi_tx || exit
+            grep -qx N /sys/module/virtio_net/parameters/napi_tx || {{ echo napi_tx is still on >&2; exit 1; }}
             modprobe -a rdma_rxe rdma_ucm
             ip link set eth0 up
             ip address add {GUEST_IPV4}/24 dev eth0
