@@ -340,6 +340,37 @@ static void closing_under_a_waiter(void)
 	}
 }
 
+static __thread bool closes_in_recv;
+
+/* The library sleeps in `recv`, so this closes the channel when a wait has begun but has not yet slept. */
+ssize_t recv(int socket, void *buffer, size_t length, int flags)
+{
+	if (closes_in_recv) {
+		closes_in_recv = false;
+		rdma_destroy_event_channel(channel);
+		channel = NULL;
+	}
+	return recvfrom(socket, buffer, length, flags, NULL, NULL);
+}
+
+static void interrupt(int number)
+{
+	(void)number;
+}
+
+/* On Linux the call holds the channel open, so only a signal ends the wait. */
+static void closing_as_a_wait_begins(void)
+{
+	struct rdma_cm_event *event;
+
+	CHECK(!rdma_destroy_id(new_id(RDMA_PS_TCP)));
+	CHECK(!sigaction(SIGALRM, &(struct sigaction){ .sa_handler = interrupt }, NULL));
+	ualarm(50000, 50000);
+	closes_in_recv = true;
+	CHECK(rdma_get_cm_event(channel, &event) && errno == EINTR && !channel);
+	ualarm(0, 0);
+}
+
 static void edge_triggered(void)
 {
 	struct rdma_cm_id *ids[] = { new_id(RDMA_PS_TCP), new_id(RDMA_PS_TCP) };
@@ -433,6 +464,7 @@ int main(int count, char **arguments)
 	SCENARIO(ports_and_death);
 	SCENARIO(channels);
 	SCENARIO(closing_under_a_waiter);
+	SCENARIO(closing_as_a_wait_begins);
 	SCENARIO(edge_triggered);
 	SCENARIO(signal_handler);
 	SCENARIO(many_at_once);

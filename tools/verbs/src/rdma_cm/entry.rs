@@ -3,6 +3,9 @@
 use std::ffi::c_int;
 use std::os::fd::OwnedFd;
 
+use rustix::fs::{OFlags, fcntl_getfl};
+
+use super::abi::command::GET_EVENT;
 use super::abi::{Header, read};
 use super::channels::{CHANNELS, Opened};
 use super::commands::{Outcome, ProgramMemory};
@@ -34,11 +37,11 @@ pub(crate) fn open(flags: c_int) -> Result<OwnedFd> {
 /// The addresses in the command must be what `<rdma/rdma_user_cm.h>` says they are.
 pub(crate) unsafe fn command(descriptor: c_int, bytes: &[u8]) -> isize {
     let channel = CHANNELS.inode(descriptor);
-    let mut has_waited = false;
+    let is_wait = is_wait(descriptor, bytes);
     loop {
-        // Another thread may destroy the id whose event woke us, and close the channel, as rping does when
-        // it exits. On Linux the wait then goes on.
-        let is_abandoned = || has_waited && CHANNELS.inode(descriptor) != channel;
+        // Another thread may close the channel at any time in a wait, as rping does when it exits. On Linux
+        // the wait then goes on.
+        let is_abandoned = || is_wait && CHANNELS.inode(descriptor) != channel;
         if is_abandoned() {
             return await_signal();
         }
@@ -55,8 +58,16 @@ pub(crate) unsafe fn command(descriptor: c_int, bytes: &[u8]) -> isize {
         if is_abandoned() || !node::await_readable(descriptor, "RDMA CM") {
             return if is_abandoned() { await_signal() } else { -1 };
         }
-        has_waited = true;
     }
+}
+
+/// Whether the command asks a blocking channel for an event.
+fn is_wait(descriptor: c_int, bytes: &[u8]) -> bool {
+    let is_blocking = |channel: Opened<'_>| {
+        fcntl_getfl(channel.descriptor).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
+    };
+    read::<Header>(bytes).is_ok_and(|header| header.command == GET_EVENT)
+        && Opened::find(descriptor).is_ok_and(is_blocking)
 }
 
 /// # Safety
