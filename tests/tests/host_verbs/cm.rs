@@ -4,6 +4,7 @@ use std::process::Command;
 
 use crate::compiler::compile;
 use crate::sandbox::{Sandbox, await_listener, listener};
+use crate::steady_rping;
 
 /// Runs `server` until it listens, and then `client`. Both must succeed.
 pub(crate) fn server_then_client(server: &str, client: &str) -> String {
@@ -16,7 +17,9 @@ pub(crate) fn server_then_client(server: &str, client: &str) -> String {
 
 #[track_caller]
 fn check(script: &str, sign: &str, times: usize) {
-    let output = Sandbox::new().check_traffic(&["sh", "-c", script]);
+    let sandbox = Sandbox::new();
+    steady_rping::install(sandbox.path("."));
+    let output = sandbox.check_traffic(&["sh", "-c", script]);
     assert_eq!(output.matches(sign).count(), times, "{script}\n{output}");
 }
 
@@ -37,6 +40,7 @@ fn the_scenarios_pass() {
         "ports_and_death",
         "channels",
         "closing_under_a_waiter",
+        "closing_as_a_wait_begins",
         "edge_triggered",
         "signal_handler",
         "many_at_once",
@@ -59,8 +63,8 @@ fn the_scenarios_pass() {
 fn librdmacms_own_programs_pass() {
     for (any, loopback) in [("0.0.0.0", "127.0.0.1"), ("::", "::1")] {
         let [server, client] = [
-            format!("rping -s -a {any} -V -C 5"),
-            format!("rping -c -a {loopback} -Vv -C 5"),
+            format!("./rping -s -a {any} -V -C 5"),
+            format!("./rping -c -a {loopback} -Vv -C 5"),
         ];
         check(
             &server_then_client(&server, &client),
@@ -128,7 +132,7 @@ fn connections_are_made_when_a_fifth_of_the_packets_are_lost() {
     let pair = server_then_client("ucmatose -c 20 -C 0", "ucmatose -c 20 -C 0 -s 127.0.0.1");
     let output = Sandbox::new().check(&["sh", "-c", &format!("{LOSS} 1 || exit; {pair}")]);
     assert_eq!(output.matches("return status 0").count(), 2, "{output}");
-    let pair = server_then_client("rping -s -V -C 1", "rping -c -a 127.0.0.1 -Vv -C 1");
+    let pair = server_then_client("./rping -s -V -C 1", "./rping -c -a 127.0.0.1 -Vv -C 1");
     check(
         &format!("{LOSS} 2 || exit; {pair}"),
         "ping data: rdma-ping-",

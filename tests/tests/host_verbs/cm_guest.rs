@@ -5,6 +5,7 @@ use ehca_guest::{Driver, Guest, Image, Job, Kernel};
 use rustix::process::Signal;
 
 use crate::sandbox::{Running, Sandbox};
+use crate::steady_rping;
 
 const PINGS: &str = "-V -v -C 5";
 
@@ -44,25 +45,27 @@ fn the_host_and_a_guest_connect_to_each_other() {
     guest
         .check("ip address add fd00:e4ca::1/64 dev ib0 nodad")
         .unwrap();
+    steady_rping::install(sandbox.path("."));
+    steady_rping::install_in(&guest);
 
     for (inside, outside) in [
         (&*guest.address().to_string(), "10.14.9.9"),
         ("fd00:e4ca::1", "fd00:e4ca::9"),
     ] {
-        let server = listening(&guest, &format!("rping -s -a {inside} {PINGS}"));
+        let server = listening(&guest, &format!("/tmp/rping -s -a {inside} {PINGS}"));
         assert_pinged(&succeeded(
-            sandbox.join(&format!("rping -c -a {inside} {PINGS}")),
+            sandbox.join(&format!("./rping -c -a {inside} {PINGS}")),
         ));
         assert_pinged(&server.check().unwrap());
 
         let command = format!(
-            "exec --dir subnet --ipoib {outside} -- env RUST_LOG=info rping -s -a {outside} {PINGS}"
+            "exec --dir subnet --ipoib {outside} -- env RUST_LOG=info ./rping -s -a {outside} {PINGS}"
         );
         let mut server = sandbox.ehca(&command.split(' ').collect::<Vec<_>>());
         server.wait_for("RDMA CM listens");
         assert_pinged(
             &guest
-                .check(&format!("rping -c -a {outside} {PINGS}"))
+                .check(&format!("/tmp/rping -c -a {outside} {PINGS}"))
                 .unwrap(),
         );
         assert_pinged(&succeeded(server));

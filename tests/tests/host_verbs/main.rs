@@ -17,6 +17,7 @@ mod opensm;
 mod process;
 mod sandbox;
 mod scenarios;
+mod steady_rping;
 mod stock;
 mod sysfs;
 mod ucx;

@@ -6,6 +6,7 @@ use ehca_guest::{Driver, Guest, Image, Kernel};
 use crate::diagnostics::check_tools;
 use crate::opensm::{self, OPENSM, assert_no_errors, unmanaged_subnet};
 use crate::sandbox::Sandbox;
+use crate::steady_rping;
 
 fn boot(sandbox: &Sandbox) -> Guest {
     let progress = |step: &str| eprintln!("{step}");
@@ -55,9 +56,11 @@ fn ipoib_works_while_opensm_moves_from_the_host_to_the_guest() {
     assert_no_errors(&in_guest.wait_for("SUBNET UP").unwrap());
     check(&format!("ip -n far neighbour flush all; {PING}"));
 
-    let server = guest.spawn("rping -s -a 10.14.0.1 -V -C 5").unwrap();
+    steady_rping::install(sandbox.path("."));
+    steady_rping::install_in(&guest);
+    let server = guest.spawn("/tmp/rping -s -a 10.14.0.1 -V -C 5").unwrap();
     check("until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done");
-    let output = sandbox.script("exec rping -c -a 10.14.0.1 -V -v -C 5");
+    let output = sandbox.script("exec ./rping -c -a 10.14.0.1 -V -v -C 5");
     assert_eq!(output.matches("ping data").count(), 5, "{output}");
     server.check().unwrap();
 }

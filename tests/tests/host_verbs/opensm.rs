@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use crate::cm::server_then_client;
 use crate::diagnostics::{field, open, patient};
 use crate::sandbox::{Running, Sandbox, await_listener, eventually, listener};
+use crate::steady_rping;
 
 const DEFAULT_PARTITION: &str = "Default=0x7fff, ipoib: ALL=full;\n";
 
@@ -102,7 +103,8 @@ fn it_brings_the_subnet_up_and_programs_outlive_its_restart() {
     goes_on();
     client.signal(Signal::TERM);
 
-    let pings = server_then_client("rping -s -V -C 5", "rping -c -a 127.0.0.1 -V -v -C 5");
+    steady_rping::install(sandbox.path("."));
+    let pings = server_then_client("./rping -s -V -C 5", "./rping -c -a 127.0.0.1 -V -v -C 5");
     assert_eq!(sandbox.script(&pings).matches("ping data").count(), 5);
 }
 

@@ -6,6 +6,8 @@ mod by_hand;
 mod conformance;
 mod lab;
 mod recovery;
+#[path = "../host_verbs/steady_rping.rs"]
+mod steady_rping;
 mod stock;
 mod storage;
 

@@ -6,6 +6,7 @@ use ehca_device::{Action, Fault};
 use ehca_guest::{Guest, Job};
 
 use crate::lab::Lab;
+use crate::steady_rping;
 
 /// Both the ping-pongs and perftest exchange addresses over TCP on this port, here through IPoIB.
 const PORT: u16 = 18515;
@@ -99,11 +100,13 @@ fn one_perftest(server: &Guest, client: &Guest, program: &str) {
 
 /// RDMA CM: address and route resolution, then the kernel's connection manager on QP1.
 pub(crate) fn rping(server: &Guest, client: &Guest) {
+    steady_rping::install_in(server);
+    steady_rping::install_in(client);
     let options = format!("-a {} -C 5 -V -v", server.address());
-    let serving = server.spawn(&format!("rping -s {options}")).unwrap();
+    let serving = server.spawn(&format!("/tmp/rping -s {options}")).unwrap();
     let listening = format!("until {CM_LISTENS}; do sleep 0.1; done");
     server.check(&listening).unwrap();
-    let printed = client.check(&format!("rping -c {options}")).unwrap();
+    let printed = client.check(&format!("/tmp/rping -c {options}")).unwrap();
     assert_eq!(
         printed.matches("ping data: rdma-ping-").count(),
         5,

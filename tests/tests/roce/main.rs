@@ -9,6 +9,8 @@ mod port;
 mod programs;
 mod simulation;
 mod soft_roce;
+#[path = "../host_verbs/steady_rping.rs"]
+mod steady_rping;
 #[path = "../transport/support.rs"]
 mod support;
 mod transport;

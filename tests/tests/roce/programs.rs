@@ -1,6 +1,7 @@
 //! Stock programs between machines that each have their own `ehca exec --roce`.
 
 use crate::machines::*;
+use crate::steady_rping;
 
 pub(crate) fn compile_checked() {
     compile("cc", "roce/checked.c", "-lrdmacm -libverbs");
@@ -10,6 +11,7 @@ pub(crate) fn compile_checked() {
 #[ignore = "needs user namespaces and .ci/roce.packages"]
 fn stock_programs_connect_over_both_ip_versions() {
     isolated(|| {
+        steady_rping::install(SCRATCH);
         let [a, b] = [1, 2].map(|number| Machine::new(number, 1500));
         for (near, far) in [(&a.ipv4, &b.ipv4), (&a.ipv6, &b.ipv6)] {
             for transport in ["rc", "uc", "ud"] {
@@ -20,8 +22,8 @@ fn stock_programs_connect_over_both_ip_versions() {
             }
             for (server, client) in [
                 (
-                    format!("rping -s -V -C 5 -a {far}"),
-                    format!("rping -c -V -C 5 -a {far}"),
+                    format!("./rping -s -V -C 5 -a {far}"),
+                    format!("./rping -c -V -C 5 -a {far}"),
                 ),
                 (format!("udaddy -b {far}"), format!("udaddy -s {far}")),
             ] {
@@ -37,9 +39,10 @@ fn stock_programs_connect_over_both_ip_versions() {
 #[ignore = "needs user namespaces and .ci/roce.packages"]
 fn each_listener_at_a_shared_address_gets_its_own_clients() {
     isolated(|| {
+        steady_rping::install(SCRATCH);
         let [a, b] = [1, 2].map(|number| Machine::new(number, 1500));
         let three = |role| {
-            let rping = format!("rping {role} -V -C 5 -a {} -p $port", b.ipv4);
+            let rping = format!("./rping {role} -V -C 5 -a {} -p $port", b.ipv4);
             format!("for port in 7001 7002 7003; do {rping} & jobs=\"$jobs $!\"; done")
         };
         let wait = "for job in $jobs; do wait $job; done";
@@ -97,11 +100,12 @@ fn stopping_ehca_serve_disconnects_the_peers_of_its_programs() {
 #[ignore = "needs user namespaces and .ci/roce.packages"]
 fn programs_of_one_exec_stay_off_the_network() {
     isolated(|| {
+        steady_rping::install(SCRATCH);
         let script = format!(
             "ibv_devinfo -v
-            RUST_LOG=info rping -s -V -C 5 2>log &
+            RUST_LOG=info ./rping -s -V -C 5 2>log &
             until grep -qs 'CM listens' log; do sleep 0.02; done
-            rping -c -V -C 5 -a 127.0.0.1
+            ./rping -c -V -C 5 -a 127.0.0.1
             wait $!
             {STATUS}"
         );

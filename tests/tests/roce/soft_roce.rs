@@ -4,6 +4,7 @@ use ehca_guest::{Guest, Image, Kernel};
 
 use crate::machines::*;
 use crate::programs::compile_checked;
+use crate::steady_rping;
 
 const GUEST_IPV4: &str = "192.0.2.2";
 const GUEST_IPV6: &str = "2001:db8::2";
@@ -27,8 +28,8 @@ impl Program {
 
     fn rping() -> Self {
         Self {
-            server: "rping -s -V -S 20000 -C 10 -a ::".into(),
-            client: "rping -c -V -S 20000 -C 10 -a".into(),
+            server: "./rping -s -V -S 20000 -C 10 -a ::".into(),
+            client: "./rping -c -V -S 20000 -C 10 -a".into(),
             uses_cm: true,
         }
     }
@@ -43,6 +44,7 @@ impl Lab {
     fn new(image: &Image) -> Self {
         let host = Machine::new(1, 1500);
         compile_checked();
+        steady_rping::install(SCRATCH);
         at_the_switch("ip tuntap add tap0 mode tap; ip link set tap0 master switch up");
         let tap = "-netdev tap,id=tap,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=tap,romfile=";
         let builder = Guest::builder(image).share_read_only(SCRATCH);

@@ -12,6 +12,8 @@ mod process;
 #[path = "../../../device/tests/vfio_user/raw.rs"]
 mod raw;
 mod rping;
+#[path = "../host_verbs/steady_rping.rs"]
+mod steady_rping;
 #[allow(dead_code, reason = "the migration suite uses the rest")]
 #[path = "../migration/vmm.rs"]
 mod vmm;

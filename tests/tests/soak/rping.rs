@@ -3,17 +3,21 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
+use crate::machines::SCRATCH;
 use crate::process::{Running, Serve, ehca};
+use crate::steady_rping;
 
 fn rping(serve: &Serve, arguments: &[&str]) -> Command {
-    let program = ["--", "timeout", "120", "rping", "-V", "-C", "3"];
+    let rping = format!("{SCRATCH}/rping");
+    let program = ["--", "timeout", "120", &rping, "-V", "-C", "3"];
     let mut command = ehca("exec", &serve.directory, &program);
     command.args(arguments).stdout(Stdio::null());
     command
 }
 
-/// Gives the namespace an IPv4 address. With only IPv6 ones, `getaddrinfo` would hand `rping` a mapped IPv6 address.
 pub(crate) fn prepare() {
+    steady_rping::install(SCRATCH);
+    // With only IPv6 addresses in the namespace, `getaddrinfo` would hand `rping` a mapped IPv6 address.
     let mut ip = Command::new("ip");
     ip.args(["address", "add", "192.0.2.1/24", "dev", "switch"]);
     assert!(ip.status().unwrap().success());
