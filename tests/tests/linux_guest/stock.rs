@@ -1,4 +1,4 @@
-//! Debian's RDMA programs, unmodified.
+//! Debian's RDMA programs, unmodified. `rping` runs with the workaround in `steady_rping`.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Stock `rping`, which connects by RDMA CM and checks its data.
+//! Debian's `rping`, which connects by RDMA CM and checks its data.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
